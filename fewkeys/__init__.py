@@ -1,0 +1,47 @@
+"""Exact, fast sparse attention for Hugging Face causal language models.
+
+Importing the package registers the four `attn_implementation` names and the Auto classes.
+"""
+
+from .cache.growing_memory import GrowingMemoryCache
+from .cache.memory_sparse import IndexCache
+from .cache.mosrah import MoSRAHCache
+from .cache.nsa import NSACache
+from .configuration.growing_memory import GrowingMemoryConfig
+from .configuration.memory_sparse import MemorySparseConfig
+from .configuration.mosrah import MoSRAHConfig
+from .configuration.nsa import NSAConfig
+from .conversion import convert
+from .modeling.ensemble import BottleneckedEnsembleAttention
+from .modeling.growing_memory import GrowingMemoryAttention, GrowingMemoryForCausalLM, GrowingMemoryModel
+from .modeling.memory_sparse import MemorySparseAttention, MemorySparseForCausalLM, MemorySparseModel
+from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
+from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
+from .registration import register
+
+__all__ = [
+    "BottleneckedEnsembleAttention",
+    "GrowingMemoryAttention",
+    "GrowingMemoryCache",
+    "GrowingMemoryConfig",
+    "GrowingMemoryForCausalLM",
+    "GrowingMemoryModel",
+    "IndexCache",
+    "MemorySparseAttention",
+    "MemorySparseConfig",
+    "MemorySparseForCausalLM",
+    "MemorySparseModel",
+    "MoSRAHAttention",
+    "MoSRAHCache",
+    "MoSRAHConfig",
+    "MoSRAHForCausalLM",
+    "MoSRAHModel",
+    "NSAAttention",
+    "NSACache",
+    "NSAConfig",
+    "NSAForCausalLM",
+    "NSAModel",
+    "convert",
+]
+
+register()

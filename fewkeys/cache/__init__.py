@@ -1,0 +1,1 @@
+"""The storage that caches share, and one cache per mechanism."""

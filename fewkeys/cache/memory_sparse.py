@@ -1,0 +1,38 @@
+import torch
+from torch import Tensor
+
+from ..configuration.base import FewKeysConfig
+from .base import FewKeysCache
+from .layer import SparseLayer
+from .storage import Bounds
+from .window import Window
+
+
+class IndexLayer(SparseLayer):
+    def configure(self, config: FewKeysConfig, layer_idx: int) -> None:
+        super().configure(config, layer_idx)
+        self.full_layer = None
+        if self.window is None:
+            self.full_layer = config.full_layer_of(layer_idx)
+            if config.num_local_heads:
+                self.window = Window(self, config.at_layer("local_window_size", layer_idx))
+
+    def crop(self, now: Bounds, then: Bounds) -> None:
+        super().crop(now, then)
+        if "picks" in self.tensors:
+            self.writable("picks").fill_(-1)  # they were a dropped token's
+
+
+class IndexCache(FewKeysCache):
+    """The window of local heads, all keys and values of the others, and the newest token's picks."""
+
+    mechanism = "memory_sparse"
+    layer_class = IndexLayer
+
+    def get_indices(self, layer_idx: int) -> Tensor:
+        """(B, lists, k): the positions in its document that the newest token read, in no set order; -1 is unused."""
+        full_layer, bounds = self.layers[layer_idx].full_layer, self.record.bounds
+        if full_layer is None or bounds is None:
+            raise ValueError(f"Layer {layer_idx} has no indices: it has a dense window, or the cache is empty.")
+        picks = self.layers[full_layer].tensors["picks"]
+        return torch.where(picks >= 0, picks - bounds.start.to(picks.device)[..., None], -1)

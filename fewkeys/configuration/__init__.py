@@ -1,0 +1,1 @@
+"""A base config, and one per mechanism."""

@@ -1,0 +1,148 @@
+"""The backbone's fields, which are Llama's, and the checks that every config uses."""
+
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2FN
+
+FORMAT_VERSION = 1
+# "dynamic" and "longrope" are missing: they change every token's rotation with the total length.
+_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+_ROPE_NEEDS = {"linear": ["factor"], "yarn": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
+
+
+def is_count(value: object, minimum: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+
+
+class FewKeysConfig(PreTrainedConfig):
+    """A pre-norm decoder with RMSNorm, SwiGLU and RoPE. docs/api.md describes the fields."""
+
+    mechanism: ClassVar[str]  # its attn_implementation name
+    cache_fields: ClassVar[tuple[str, ...]] = ()  # those of the mechanism's fields that shape its cache
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "aux_loss", "head_load"]
+
+    vocab_size: int = 32000
+    hidden_size: int = 1024
+    intermediate_size: int | None = None
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 8
+    num_key_value_heads: int = None  # type: ignore[assignment]  # filled in below, like head_dim
+    head_dim: int = None  # type: ignore[assignment]
+    hidden_act: str = "silu"
+    max_position_embeddings: int = 32768
+    initializer_range: float = 0.02
+    rms_norm_eps: float = 1e-6
+    rope_parameters: dict[str, Any] | None = None
+    no_rope_layers: list[int] | None = None
+    attention_bias: bool = False
+    attention_output_bias: bool | None = None
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    attention_dropout: float = 0.0
+    residual_dropout: float = 0.0
+    tie_word_embeddings: bool = False
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+    attention_backend: str = "auto"
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if not is_count(self.format_version, 1) or self.format_version > FORMAT_VERSION:
+            self.refuse("format_version", f"at most {FORMAT_VERSION} (upgrade fewkeys to open a newer checkpoint)")
+        self.require_counts(1, "hidden_size", "num_attention_heads")
+        if self.intermediate_size is None:
+            self.intermediate_size = -(-self.hidden_size * 8 // (3 * 64)) * 64
+        if self.num_key_value_heads is None:
+            self.num_key_value_heads = self.num_attention_heads
+        if self.head_dim is None:
+            if self.hidden_size % self.num_attention_heads:
+                self.refuse("hidden_size", "a multiple of num_attention_heads, unless head_dim is given")
+            self.head_dim = self.hidden_size // self.num_attention_heads
+        if not isinstance(self.rope_parameters, dict | None):
+            self.refuse("rope_parameters", "a dict")
+        self.rope_parameters = dict(self.rope_parameters or {})  # transformers fills it in place
+        super().__post_init__(**kwargs)
+        self.check_fields()
+
+    def check_fields(self) -> None:
+        """Raises ValueError for the first bad field. Models call it again, since fields can be set later."""
+        self.require_counts(1, "vocab_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
+        self.require_counts(1, "max_position_embeddings")
+        if self.num_attention_heads % self.num_key_value_heads:
+            self.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({self.num_attention_heads})")
+        if not is_count(self.head_dim, 2) or self.head_dim % 2:
+            self.refuse("head_dim", "an even integer of at least 2")
+        for name in ("attention_dropout", "residual_dropout", "rms_norm_eps", "initializer_range"):
+            if not isinstance(getattr(self, name), int | float) or not 0 <= getattr(self, name) < 1:
+                self.refuse(name, "a number from 0 up to, but not including, 1")
+        self.require_flags("attention_bias", "mlp_bias", "qk_norm", "tie_word_embeddings")
+        self.require_choice("attention_output_bias", None, True, False)
+        self.require_choice("attention_backend", "auto", "tiled", "triton")
+        self.require_choice("hidden_act", *ACT2FN)
+        self.require_per_layer(0, "no_rope_layers", optional=True)
+        self.require_rope("rope_parameters")
+
+    def at_layer(self, name: str, layer_idx: int) -> Any:
+        """The value of a field that is given once or per layer."""
+        value = getattr(self, name)
+        return value[layer_idx] if isinstance(value, list | tuple) else value
+
+    @property
+    def alignment(self) -> int:
+        """Documents start at multiples of this many slots, so that blocks and rounds never straddle two."""
+        return 1
+
+    @property
+    def backend(self) -> str:
+        return "eager" if self._attn_implementation == "eager" else self.attention_backend
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        # The back end belongs to the machine, not to the checkpoint.
+        return {name: value for name, value in super().to_diff_dict().items() if name != "attention_backend"}
+
+    def refuse(self, name: str, valid: str) -> None:
+        raise ValueError(f"{name} must be {valid}, but is {getattr(self, name)!r}.")
+
+    def require_counts(self, minimum: int, *names: str) -> None:
+        for name in names:
+            if not is_count(getattr(self, name), minimum):
+                self.refuse(name, f"an integer of at least {minimum}")
+
+    def require_flags(self, *names: str) -> None:
+        for name in names:
+            self.require_choice(name, True, False)
+
+    def require_choice(self, name: str, *choices: object) -> None:
+        if getattr(self, name) not in choices:
+            self.refuse(name, f"one of {', '.join(map(repr, choices))}")
+
+    def require_per_layer(self, minimum: int, name: str, optional: bool = False) -> None:
+        value, depth = getattr(self, name), self.num_hidden_layers
+        values = value if isinstance(value, list | tuple) else [value] * depth
+        if len(values) != depth or not all(is_count(x, minimum) or (optional and x is None) for x in values):
+            one = f"{'None or ' * optional}an integer of at least {minimum}"
+            self.refuse(name, f"{one}, or a list of {depth} of them, one per layer")
+
+    def require_rope(self, name: str) -> None:
+        rope = getattr(self, name)
+        kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
+        if kind not in _ROPE_TYPES:
+            self.refuse(name, f"a dict whose rope_type does not depend on the total length: one of {_ROPE_TYPES}")
+        for key in _ROPE_NEEDS.get(str(kind), []):
+            if key not in rope:
+                self.refuse(name, f"a dict with {key!r} when its rope_type is {kind!r}")
+        if rope.get("partial_rotary_factor", 1) != 1:
+            self.refuse(name, "a dict that rotates the whole head (partial_rotary_factor 1)")
+
+
+class SparseConfig(FewKeysConfig):
+    """A mechanism that pretrained weights can use as they are. A source's sliding layers keep their own window."""
+
+    dense_windows: list[int | None] | None = None
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        self.require_per_layer(1, "dense_windows", optional=True)

@@ -1,0 +1,61 @@
+from typing import Any
+
+from .base import SparseConfig, is_count
+
+
+class MemorySparseConfig(SparseConfig):
+    """Memory Sparse Attention with IndexCache (arXiv 2603.12201). docs/memory_sparse.md describes the fields."""
+
+    model_type = "fewkeys_memory_sparse"
+    mechanism = "memory_sparse"
+    cache_fields = ("num_local_heads", "local_window_size", "dense_windows")
+
+    n_memory_tokens: int = 32
+    memory_bias_init: float = 0.0
+    sparse_topk: int | list[int] = 128
+    local_window_size: int | list[int] = 256
+    num_local_heads: int = None  # type: ignore[assignment]  # half the KV heads
+    index_topk_freq: int = 2
+    index_topk_pattern: str | None = None
+    index_scope: str = "head"
+    recent_window_size: int | list[int] = 0
+    ternary_projections: bool = True
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        kv_heads = self.num_key_value_heads or self.num_attention_heads
+        if self.num_local_heads is None and is_count(kv_heads, 1):
+            self.num_local_heads = kv_heads // 2
+        super().__post_init__(**kwargs)
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        self.require_counts(0, "n_memory_tokens")
+        self.require_counts(1, "index_topk_freq")
+        self.require_per_layer(1, "sparse_topk")
+        self.require_per_layer(1, "local_window_size")
+        self.require_per_layer(0, "recent_window_size")
+        self.require_choice("index_scope", "head", "layer")
+        self.require_flags("ternary_projections")
+        if not isinstance(self.memory_bias_init, int | float):
+            self.refuse("memory_bias_init", "a number")
+        if not is_count(self.num_local_heads, 0) or self.num_local_heads > self.num_key_value_heads:
+            self.refuse("num_local_heads", f"an integer from 0 to num_key_value_heads ({self.num_key_value_heads})")
+        pattern, depth = self.index_topk_pattern, self.num_hidden_layers
+        if pattern is not None and not (
+            isinstance(pattern, str)
+            and len(pattern) == depth
+            and set(pattern) <= {"F", "S"}
+            and all(pattern[layer] == "F" for layer in self._sparse_layers()[:1])
+        ):
+            self.refuse("index_topk_pattern", f"None, or {depth} letters F or S with an F for the first sparse layer")
+
+    def full_layer_of(self, layer_idx: int) -> int:
+        """The layer whose picks this one reads: itself if it is Full, else the nearest earlier Full one."""
+        layers, pattern = self._sparse_layers(), self.index_topk_pattern
+        full = layers[:: self.index_topk_freq] if pattern is None else [n for n in layers if pattern[n] == "F"]
+        return max([n for n in full if n <= layer_idx])
+
+    def _sparse_layers(self) -> list[int]:
+        windows = self.dense_windows
+        layers = range(self.num_hidden_layers)
+        return list(layers) if windows is None else [n for n in layers if self.at_layer("dense_windows", n) is None]

@@ -1,0 +1,46 @@
+from typing import Any
+
+from .base import FewKeysConfig
+
+
+class MoSRAHConfig(FewKeysConfig):
+    """Mixture of Sparse Routed Attention Heads, from Chris O'Quinn's SHRAM. docs/mosrah.md describes the fields."""
+
+    model_type = "fewkeys_mosrah"
+    mechanism = "mosrah"
+    cache_fields = ("num_mosrah_heads", "num_selected_heads", "window_size", "n_sink", "routing", "rope_mode")
+
+    num_mosrah_heads: int = 16
+    num_selected_heads: int = 4
+    window_size: int | list[int] = 128
+    n_sink: int = 0
+    routing: str = "balanced"
+    rope_mode: str = "main_sequence"
+    mosrah_rope_parameters: dict[str, Any] | None = None
+    router_aux_loss_coef: float = 0.01
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.mosrah_rope_parameters is None:
+            self.mosrah_rope_parameters = {"rope_type": "default", "rope_theta": 10000.0}
+        super().__post_init__(**kwargs)
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        self.require_counts(2, "num_mosrah_heads", "num_selected_heads")
+        self.require_counts(0, "n_sink")
+        self.require_per_layer(1, "window_size")
+        self.require_choice("routing", "balanced", "topk")
+        self.require_choice("rope_mode", "main_sequence", "semantic_sequence")
+        self.require_rope("mosrah_rope_parameters")
+        heads = self.num_mosrah_heads
+        if self.num_selected_heads > heads:
+            self.refuse("num_selected_heads", f"at most num_mosrah_heads ({heads})")
+        if self.routing == "balanced" and heads % self.num_selected_heads:
+            self.refuse("num_selected_heads", f"a divisor of num_mosrah_heads ({heads}) when routing is 'balanced'")
+        if not isinstance(self.router_aux_loss_coef, int | float) or not self.router_aux_loss_coef >= 0:
+            self.refuse("router_aux_loss_coef", "a number of at least 0")
+
+    @property
+    def alignment(self) -> int:
+        """The length of a routing round."""
+        return self.num_mosrah_heads // self.num_selected_heads if self.routing == "balanced" else 1

@@ -1,0 +1,36 @@
+import math
+
+from .base import SparseConfig
+
+FORCED_BLOCKS = 3  # the first block and the two newest
+
+
+class NSAConfig(SparseConfig):
+    """Native Sparse Attention (Yuan et al., arXiv 2502.11089). docs/nsa.md describes the fields."""
+
+    model_type = "fewkeys_nsa"
+    mechanism = "nsa"
+    cache_fields = ("compress_block_size", "select_block_size", "select_by", "dense_windows")
+
+    compress_block_size: int = 16
+    select_block_size: int = 64
+    nsa_select_topk: int | list[int] = 16
+    sliding_window_size: int | list[int] = 256
+    select_by: str = "query"
+    gate: str = "sigmoid"
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        self.require_counts(1, "compress_block_size", "select_block_size")
+        self.require_choice("select_by", "query", "key")
+        self.require_choice("gate", "sigmoid", "softmax", "mass")
+        self.require_per_layer(1, "sliding_window_size")
+        self.require_per_layer(FORCED_BLOCKS if self.select_by == "query" else 1, "nsa_select_topk")
+        if self.select_by == "query" and self.select_block_size % self.compress_block_size:
+            self.refuse("compress_block_size", f"a divisor of select_block_size ({self.select_block_size})")
+        if self.gate == "mass" and self.select_by != "query":
+            self.refuse("select_by", "'query' when gate is 'mass'")
+
+    @property
+    def alignment(self) -> int:
+        return math.lcm(self.compress_block_size, self.select_block_size)

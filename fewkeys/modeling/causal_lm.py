@@ -1,0 +1,100 @@
+"""The language-model head, and what `generate` needs to use our caches."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from ..cache.base import FewKeysCache
+from ..compat import CACHE_NAME
+from ..configuration.base import FewKeysConfig
+from .backbone import FewKeysModel, FewKeysPreTrainedModel
+from .inputs import live_tokens, next_token_targets
+
+
+class FewKeysForCausalLM(FewKeysPreTrainedModel, GenerationMixin):
+    model_class: ClassVar[type[FewKeysModel]]
+
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: FewKeysConfig) -> None:
+        super().__init__(config)
+        self.model = self.model_class(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.loss_type = "ForCausalLM"
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: FewKeysCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        cache: FewKeysCache | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        base = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            cache=past_key_values if cache is None else cache,
+            **{**kwargs, "return_dict": True},
+        )
+        hidden = base.last_hidden_state
+        logits = self.lm_head(
+            hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+        )
+        loss, targets = None, kwargs.pop("shift_labels", None)
+        if labels is not None:
+            if targets is None:
+                mask, starts = live_tokens(hidden, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
+                targets = next_token_targets(labels.to(hidden.device), mask[:, -hidden.shape[1] :], starts)
+            loss = self.loss_function(
+                logits=logits, labels=labels, vocab_size=self.config.vocab_size, shift_labels=targets, **kwargs
+            )
+        fields = {"loss": loss, "logits": logits, "hidden_states": base.hidden_states, CACHE_NAME: base.get(CACHE_NAME)}
+        return self.build_output(base, targets, kwargs.get("num_items_in_batch"), **fields)
+
+    def build_output(
+        self, base: BaseModelOutputWithPast, targets: Tensor | None, n_targets: Tensor | int | None, **fields: Any
+    ) -> CausalLMOutputWithPast:
+        """The result of a forward. A mechanism with a loss of its own adds it here."""
+        return CausalLMOutputWithPast(**fields)
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: object,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        if model_kwargs.get(CACHE_NAME) is not None or generation_config.use_cache is False:
+            super()._prepare_cache_for_generation(
+                generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
+            )
+            return
+        kind = generation_config.cache_implementation
+        if kind not in (None, "dynamic", "static"):
+            raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
+        capacity = max(max_cache_length, getattr(generation_config, "max_cache_len", None) or 0)
+        model_kwargs[CACHE_NAME] = cache = self.cache_class(self.config, capacity if kind == "static" else None)
+        if generation_config.is_assistant:
+            cache.activate_past_recording()
+
+    @staticmethod
+    def create_masks_for_generate(inputs_embeds: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor | None:
+        """Under a static cache, only the new tokens' mask: its shape then stays the same from step to step."""
+        if attention_mask is None:
+            return None
+        new = attention_mask[:, -inputs_embeds.shape[1] :]
+        return new.new_empty(new.shape).copy_(new)

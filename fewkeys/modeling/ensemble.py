@@ -1,0 +1,112 @@
+"""MoSRAH's routed heads, each over the tokens that were packed for it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+
+from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
+from ..configuration.mosrah import MoSRAHConfig
+from ..ops.layout import Layout, assign_slots
+from ..ops.primitives import Primitives
+from .rope import Rope
+
+
+class Packing(NamedTuple):
+    """What a MoSRAH layer knows beyond the active mask."""
+
+    store: MoSRAHLayer
+    layout: Layout  # with one row per row and head
+    heads: Tensor | None = None  # (B, K): in a decode step, the only active heads
+
+
+class BottleneckedEnsembleAttention(nn.Module):
+    """L independent heads, each with its own Q, K, V and output matrices."""
+
+    def __init__(self, config: MoSRAHConfig, layer_idx: int = 0) -> None:
+        super().__init__()
+        self.config, self.layer_idx = config, layer_idx
+        n_heads, width, size = config.num_mosrah_heads, config.hidden_size, config.head_dim
+        self.q_proj, self.k_proj, self.v_proj = (nn.Parameter(torch.empty(n_heads, width, size)) for _ in range(3))
+        self.o_proj = nn.Parameter(torch.empty(n_heads, size, width))
+        self.rope = Rope(config, config.mosrah_rope_parameters)
+        self.initialize()
+
+    def initialize(self) -> None:
+        bound = math.sqrt(6 / (self.config.hidden_size + self.config.head_dim))  # Xavier, for one head's matrix
+        for weight in (self.q_proj, self.k_proj, self.v_proj, self.o_proj):
+            init.uniform_(weight, -bound, bound)
+
+    def forward(
+        self,
+        packed_embeddings: Tensor,
+        position_ids: Tensor,
+        active_mask: Tensor,
+        cache: MoSRAHCache | None = None,
+        *,
+        packing: Packing | None = None,
+    ) -> Tensor:
+        """(B, L, T, d), (B, L, T) and (B, L, T) -> (B, L, T, d), which is zero where not active.
+
+        An active query sees its head's cached keys, and the active keys up to itself.
+        """
+        if packing is None:
+            self._check_shapes(packed_embeddings, position_ids, active_mask)
+            packed_embeddings = packed_embeddings.where(active_mask.bool()[..., None], 0)
+            packing = self._continue(active_mask.bool(), cache)
+        store, layout, heads = packing
+        q, k, v = (
+            _project(packed_embeddings, weight, heads).flatten(0, 1)[:, None]  # (B * L, 1, T, D)
+            for weight in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        rotation = self.rope.at(position_ids.flatten(0, 1), q.dtype)
+        k, v, *_ = store.extend(rotation.apply(k), v, layout)
+        ops = Primitives(self.config.backend, q, dropout=self.config.attention_dropout if self.training else 0.0)
+        out = ops.window(rotation.apply(q), k, v, layout)
+        return _project(out[:, 0].unflatten(0, active_mask.shape[:2]), self.o_proj, heads)
+
+    def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> Packing:
+        if cache is not None and getattr(cache, "mechanism", None) != "mosrah":
+            raise ValueError(f"cache must be a MoSRAHCache, not a {type(cache).__name__}.")
+        store = MoSRAHLayer(self.config, self.layer_idx, kept=False) if cache is None else cache.layers[self.layer_idx]
+        past = store.head_bounds(active)
+        start, stop = assign_slots(active, None, *past)
+        layout = head_layout(store, active, start, stop, past, measure=True)
+        store.set_head_bounds(start[..., -1:], stop[..., -1:])
+        return Packing(store, layout)
+
+    def _check_shapes(self, embeddings: Tensor, position_ids: Tensor, active_mask: Tensor) -> None:
+        n_heads, width = self.config.num_mosrah_heads, self.config.hidden_size
+        if embeddings.ndim != 4 or embeddings.shape[1::2] != (n_heads, width) or not embeddings.numel():
+            raise ValueError(f"packed_embeddings must be (B, {n_heads}, T, {width}), not {tuple(embeddings.shape)}.")
+        for name, x in (("position_ids", position_ids), ("active_mask", active_mask)):
+            if x.shape != embeddings.shape[:3]:
+                raise ValueError(f"{name} must be {tuple(embeddings.shape[:3])}, not {tuple(x.shape)}.")
+
+
+def head_layout(
+    store: MoSRAHLayer, active: Tensor, start: Tensor, stop: Tensor, past: tuple[Tensor, Tensor], measure: bool
+) -> Layout:
+    """The layout of packed tokens (B, L, T), with one row per row and head."""
+    rows = [x.flatten(0, 1) for x in (active, start, stop)]
+    past = past[0].flatten(0, 1), past[1].flatten(0, 1)
+    if measure or store.capacity is None:
+        layout = Layout.measured(rows[0], rows[1], rows[2], past)
+        if store.capacity is not None and layout.n_slots > store.capacity // store.round:
+            raise ValueError(f"A routed head of the static cache is full at {store.capacity // store.round} tokens.")
+    else:
+        layout = Layout(rows[0], rows[1], rows[2], past, store.capacity // store.round)
+    return layout
+
+
+def _project(x: Tensor, weight: Tensor, heads: Tensor | None) -> Tensor:
+    """(B, L, T, m) by (L, m, n), for the given heads alone if there are any."""
+    if heads is None:
+        return torch.einsum("bltm,lmn->bltn", x, weight)
+    index = heads[:, :, None, None]
+    some = x.gather(1, index.expand(-1, -1, *x.shape[2:])) @ weight.index_select(0, heads.flatten()).unflatten(
+        0, heads.shape
+    )
+    return some.new_zeros(*x.shape[:3], some.shape[3]).scatter(1, index.expand_as(some), some)

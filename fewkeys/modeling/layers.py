@@ -1,0 +1,56 @@
+"""The backbone's small parts."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from ..configuration.base import FewKeysConfig
+
+Initializer = Callable[[Tensor], object]
+
+
+def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
+    """Gives a layer's weight a starting value other than the usual one, whenever a checkpoint has none."""
+    linear.initializer = initializer  # type: ignore[assignment]
+    initializer(linear.weight)
+    return linear
+
+
+class Learned(nn.Module):
+    """A bare parameter. It is a module so that PEFT's `modules_to_save` can reach it."""
+
+    def __init__(self, *shape: int, initializer: Initializer) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.initializer = initializer
+        initializer(self.weight)
+
+    def forward(self, like: Tensor) -> Tensor:
+        return self.weight.to(like.dtype, copy=True)  # a copy outlives offloading and resharding
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: FewKeysConfig) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.intermediate_size
+        assert inner is not None
+        self.gate_proj = nn.Linear(width, inner, config.mlp_bias)
+        self.up_proj = nn.Linear(width, inner, config.mlp_bias)
+        self.down_proj = nn.Linear(inner, width, config.mlp_bias)
+        self.act_fn = ACT2FN[config.hidden_act]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))

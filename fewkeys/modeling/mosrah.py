@@ -1,0 +1,119 @@
+"""Mixture of Sparse Routed Attention Heads, from Chris O'Quinn's SHRAM: a local path plus K of L routed heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
+from ..configuration.mosrah import MoSRAHConfig
+from ..ops.layout import assign_slots
+from ..ops.types import wide
+from .attention import Step, WindowAttention
+from .backbone import FewKeysModel
+from .causal_lm import FewKeysForCausalLM
+from .ensemble import BottleneckedEnsembleAttention, Packing, head_layout
+from .inputs import IGNORED
+from .routing import balance_loss, best_heads, head_mask, regret_loss, route_in_rounds
+
+
+class MoSRAHAttention(nn.Module):
+    """Shares, for the layers so far, each token's auxiliary loss (B, T) and the heads' loads (layers, L)."""
+
+    def __init__(self, config: MoSRAHConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.config = config
+        self.local = WindowAttention(config, layer_idx, config.at_layer("window_size", layer_idx), config.n_sink)
+        self.router = nn.Linear(config.hidden_size, config.num_mosrah_heads, bias=False)
+        self.ensemble = BottleneckedEnsembleAttention(config, layer_idx)
+
+    def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Tensor) -> tuple[Tensor, ...]:
+        layout, count, balanced = step.layout, self.config.num_selected_heads, self.config.routing == "balanced"
+        cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
+        logits = self.router(x).to(wide(x.dtype))
+        heads = (
+            route_in_rounds(logits, count, layout, cache.open_round(layout)) if balanced else best_heads(logits, count)
+        )
+        cache.record_routes(heads, layout)
+        routed = head_mask(heads, logits.shape[2], layout.live)
+        weights = logits.gather(2, heads).softmax(2)
+        by_head = self._attend(x, heads, routed, step)
+        out = self.local(x, residual, step)[0] + (weights[:, :, None].to(by_head.dtype) @ by_head)[:, :, 0]
+        if x.shape[1] == 1 and not layout.fresh:  # decoding needs no losses
+            return (out,)
+        loss = (regret_loss if balanced else balance_loss)(logits.softmax(2), routed, count, layout) * layout.live
+        load = routed.sum((0, 1))[None]
+        return (out, shared[0] + loss, torch.cat([shared[1], load])) if shared else (out, loss, load)
+
+    def _attend(self, x: Tensor, heads: Tensor, routed: Tensor, step: Step) -> Tensor:
+        """Packs the tokens by head, runs the heads, and returns each token's K outputs: (B, T, K, d)."""
+        cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
+        batch, length, n_heads = routed.shape
+        routed, past = routed.mT, cache.head_bounds(x)  # (B, L, T)
+        starts = None if step.layout.plain else step.layout.opens_document[:, None]
+        start, stop = assign_slots(routed, starts, *past)
+        rank = stop - past.stop - 1  # among the head's new tokens
+        columns = torch.arange(length, device=x.device)
+        width = 1 if length == 1 else max(int(rank[..., -1].max()) + 1, 1)
+        # Unused places name the last token, so that bounds never fall along a head.
+        tokens = rank.new_full((batch, n_heads, width + 1), length - 1)
+        tokens = tokens.scatter_(2, rank.where(routed, width), columns.expand_as(rank))[..., :width]
+        active = columns[:width] <= rank[..., -1:]
+        layout = head_layout(cache, active, start.gather(2, tokens), stop.gather(2, tokens), past, length > 1)
+        cache.set_head_bounds(start[..., -1:], stop[..., -1:])
+        if self.config.rope_mode == "main_sequence":
+            positions = step.rotation.positions[:, None].expand_as(rank).gather(2, tokens)
+        else:
+            positions = (stop - start - 1).gather(2, tokens)
+        rows = torch.arange(batch, device=x.device)[:, None, None]
+        packed = _rows(x, rows * length + tokens)
+        few = heads[:, 0] if length == 1 and heads.numel() <= n_heads else None  # more rows need all the weights anyway
+        out = self.ensemble(packed, positions, active, packing=Packing(cache, layout, few))
+        return _rows(out, (rows * n_heads + heads) * width + rank.mT.gather(2, heads).clamp(min=0))
+
+
+def _rows(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten(0, -2).index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+@dataclass
+class MoSRAHModelOutput(BaseModelOutputWithPast):
+    token_aux_loss: Tensor | None = None  # (B, T): the loss of each token's document, averaged over the layers
+    head_load: Tensor | None = None  # (layers, L): the tokens that each head received
+
+
+@dataclass
+class MoSRAHCausalLMOutput(CausalLMOutputWithPast):
+    aux_loss: Tensor | None = None
+    head_load: Tensor | None = None
+
+
+class MoSRAHModel(FewKeysModel):
+    config_class, cache_class, attention_class = MoSRAHConfig, MoSRAHCache, MoSRAHAttention
+
+    def build_output(self, shared: list[Any], **fields: Any) -> MoSRAHModelOutput:
+        if shared:
+            fields.update(token_aux_loss=shared[0] / len(self.layers), head_load=shared[1])
+        return MoSRAHModelOutput(**fields)
+
+
+class MoSRAHForCausalLM(FewKeysForCausalLM):
+    config_class, cache_class, model_class = MoSRAHConfig, MoSRAHCache, MoSRAHModel
+
+    def build_output(
+        self, base: MoSRAHModelOutput, targets: Tensor | None, n_targets: Tensor | int | None, **fields: Any
+    ) -> MoSRAHCausalLMOutput:
+        by_token = base.token_aux_loss
+        if by_token is not None and base.head_load is not None:
+            if targets is None:
+                aux_loss = by_token.sum() / (base.head_load[0].sum() // self.config.num_selected_heads).clamp(min=1)
+            else:
+                counted = targets.to(by_token.device) != IGNORED
+                n_targets = counted.sum().clamp(min=1) if n_targets is None else n_targets
+                aux_loss = (by_token * counted).sum() / torch.as_tensor(n_targets, device=by_token.device)
+            if fields["loss"] is not None:
+                fields["loss"] = fields["loss"] + self.config.router_aux_loss_coef * aux_loss.to(fields["loss"].device)
+            fields.update(aux_loss=aux_loss, head_load=base.head_load)
+        return MoSRAHCausalLMOutput(**fields)

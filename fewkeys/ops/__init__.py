@@ -1,0 +1,1 @@
+"""Attention primitives on plain tensors. Nothing here imports transformers."""

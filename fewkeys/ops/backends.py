@@ -1,0 +1,158 @@
+"""Choosing a back end, and calling the sparse ones from autograd and from compiled code."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .tiled.attention import attend_tiled, attend_tiled_backward
+from .tiled.selection import select_tiled
+from .types import EMPTY, Ballot, Blocks, Partial, Reading, Span, Voters, wide
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+_KERNEL_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_KERNEL_MAX_HEAD_SIZE = 256
+
+
+class Backend(NamedTuple):
+    attend: Callable[[Tensor, Tensor, Tensor, Reading], Partial]
+    # q, k, v, reading, the forward's result and its gradient -> the gradients of q, k and v
+    attend_backward: Callable[[Tensor, Tensor, Tensor, Reading, Partial, Partial], tuple[Tensor, Tensor, Tensor]]
+    select: Callable[[list[Voters], Ballot, float], Tensor]
+
+
+def _load(name: str) -> Backend:
+    if name == "tiled":
+        return Backend(attend_tiled, attend_tiled_backward, select_tiled)
+    from .kernels.attention import attend_triton, attend_triton_backward
+    from .kernels.selection import select_triton
+
+    return Backend(attend_triton, attend_triton_backward, select_triton)
+
+
+def _triton_obstacle(q: Tensor, dropout: float) -> str | None:
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    if q.dtype not in _KERNEL_TYPES:
+        return f"the kernels take bfloat16, float16 and float32, not {q.dtype}"
+    if q.shape[-1] > _KERNEL_MAX_HEAD_SIZE:
+        return f"the kernels take head sizes up to {_KERNEL_MAX_HEAD_SIZE}, not {q.shape[-1]}"
+    if dropout:
+        return "the kernels have no attention_dropout"
+    if not q.is_cuda:
+        from .kernels.launch import INTERPRETED
+
+        return None if INTERPRETED else f"the kernels need CUDA tensors, and these are on {q.device}"
+    return None
+
+
+def resolve_backend(name: str, q: Tensor, dropout: float) -> str:
+    """The back end that will run. One that is asked for by name runs or raises."""
+    if name == "auto":
+        return "tiled"
+    if name == "triton" and (obstacle := _triton_obstacle(q, dropout)):
+        raise ValueError(f'attention_backend="triton" cannot run: {obstacle}. Use "auto" or "tiled".')
+    return name
+
+
+class _Attend(torch.autograd.Function):
+    """Saves the output and log-sum-exp; the backward recomputes the scores from them."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, reading: Reading, backend: Backend) -> tuple[Tensor, Tensor]:
+        out, lse = backend.attend(q, k, v, reading)
+        # Saved rather than kept on ctx, so that gradient checkpointing frees the lists too.
+        lists = [None if blocks is None else blocks.ids for blocks in (reading.only, reading.skip)]
+        ctx.save_for_backward(q, k, v, out, lse, *lists)
+        ctx.sizes = [blocks and blocks.size for blocks in (reading.only, reading.skip)]
+        ctx.reading, ctx.backend = reading._replace(only=None, skip=None), backend
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *lists = ctx.saved_tensors
+        only, skip = (size and Blocks(ids, size) for ids, size in zip(lists, ctx.sizes, strict=True))
+        lse = torch.where(lse > EMPTY / 2, lse, -EMPTY)  # exp(logit - lse) is then 0 for a query that saw nothing
+        with torch.autocast(q.device.type, enabled=False):
+            grads = ctx.backend.attend_backward(
+                q, k, v, ctx.reading._replace(only=only, skip=skip), Partial(out, lse), Partial(d_out, d_lse)
+            )
+        return *grads, None, None
+
+
+# Compiled code sees each primitive as one operator. A checkpoint's copy of this file registers its own.
+_NAMESPACE = re.sub(r"\W", "_", __name__)
+
+
+@torch.library.custom_op(f"{_NAMESPACE}::attend", mutates_args=())
+def _attend_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lo: Tensor,
+    hi: Tensor,
+    scale: float,
+    ids: Tensor | None,
+    size: int,
+    skips: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    blocks = None if ids is None else Blocks(ids, size)
+    reading = Reading(Span(lo, hi), scale, only=None if skips else blocks, skip=blocks if skips else None)
+    out, lse = _load(backend).attend(q, k, v, reading)
+    return out.contiguous(), lse.contiguous()
+
+
+@_attend_op.register_fake
+def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+
+
+@torch.library.custom_op(f"{_NAMESPACE}::select", mutates_args=())
+def _select_op(
+    flat_voters: list[Tensor | None],
+    lo: Tensor,
+    hi: Tensor,
+    count: int,
+    lists: int | None,
+    pool: int,
+    scale: float,
+    backend: str,
+) -> Tensor:
+    groups: Any = (flat_voters[n : n + 6] for n in range(0, len(flat_voters), 6))
+    voters = [Voters(q, k, Span(first, stop), offset, lse) for q, k, first, stop, offset, lse in groups]
+    return _load(backend).select(voters, Ballot(Span(lo, hi), count, lists, pool), scale)
+
+
+@_select_op.register_fake
+def _(flat_voters: list[Tensor], lo: Tensor, hi: Tensor, count: int, lists: int | None, *_: Any) -> Tensor:
+    batch, heads, length, _size = flat_voters[0].shape
+    return lo.new_empty(batch, lists or heads, length, count)
+
+
+@torch.compiler.disable
+def _attend_with_grad(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+    seed = int(torch.randint(2**62, ())) if reading.dropout else 0
+    return Partial(*_Attend.apply(q, k, v, reading._replace(seed=seed), _load(backend)))
+
+
+def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+    if reading.dropout or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+        return _attend_with_grad(backend, q, k, v, reading)
+    if not torch.compiler.is_compiling():
+        return _load(backend).attend(q, k, v, reading)
+    span, blocks = reading.span, reading.only if reading.skip is None else reading.skip
+    ids, size = (None, 1) if blocks is None else blocks
+    return Partial(*_attend_op(q, k, v, span.lo, span.hi, reading.scale, ids, size, reading.skip is not None, backend))
+
+
+def select_sparse(backend: str, voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _load(backend).select(voters, ballot, scale)
+    flat = [x for q, k, span, offset, lse in voters for x in (q, k, span.lo, span.hi, offset, lse)]
+    candidates, count, lists, pool = ballot
+    return _select_op(flat, candidates.lo, candidates.hi, count, lists, pool, scale, backend)

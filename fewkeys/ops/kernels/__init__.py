@@ -1,0 +1,1 @@
+"""The Triton back end. Imported on first use, since Triton is optional."""

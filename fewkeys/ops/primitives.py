@@ -1,0 +1,89 @@
+"""The primitives that mechanisms compose: bands, listed blocks, top-k selection, and mixing their results."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backends import attend_sparse, resolve_backend, select_sparse
+from .eager import attend_eager, select_eager
+from .layout import Layout
+from .types import Ballot, Blocks, Partial, Reading, Span, Voters, wide
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    kind = x.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+class Primitives:
+    """The primitives on one back end ("auto", "eager", "tiled" or "triton"), for queries like `q`."""
+
+    def __init__(self, backend: str, q: Tensor, scale: float | None = None, dropout: float = 0.0) -> None:
+        self.backend = resolve_backend(backend, q, dropout)
+        self.scale = q.shape[-1] ** -0.5 if scale is None else scale
+        self.dropout = dropout
+
+    def band(self, q: Tensor, k: Tensor, v: Tensor, span: Span, skip: Blocks | None = None) -> Partial:
+        """Attention over each query's span, leaving out the `skip` blocks."""
+        return self._attend(q, k, v, Reading(span, self.scale, skip=skip, dropout=self.dropout))
+
+    def blocks(self, q: Tensor, k: Tensor, v: Tensor, span: Span, blocks: Blocks) -> Partial:
+        """Attention over the keys of the listed blocks that lie in each query's span."""
+        return self._attend(q, k, v, Reading(span, self.scale, only=blocks, dropout=self.dropout))
+
+    def window(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None = None, sinks: int = 0
+    ) -> Tensor:
+        """Causal attention over a window and the document's first tokens, or over everything."""
+        if sinks and window is not None and window + sinks < layout.n_slots:
+            spans = layout.sink_span(sinks), layout.span(window, sinks=sinks)
+            return self.merge([self.band(q, k, v, span) for span in spans])
+        span = layout.span(None if sinks else window)
+        # Elsewhere PyTorch's attention may fall back to building every score.
+        fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
+        if span.causal and fused and self.backend != "eager" and not self.dropout:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
+        return self.band(q, k, v, span).out
+
+    def own_keys(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attention of each query over a few keys and values of its own, which are (B, Hkv, T, n, D)."""
+        grouped = q.unflatten(1, (k.shape[1], -1)).transpose(2, 3)  # (B, Hkv, T, G, D)
+        weights = ((grouped @ k.mT).to(wide(q.dtype)) * self.scale).softmax(-1)
+        return (weights.to(v.dtype) @ v).transpose(2, 3).flatten(1, 2)
+
+    @torch.no_grad()
+    def select(self, voters: list[Voters], ballot: Ballot) -> Tensor:
+        """(B, lists, T, n <= count): the best candidates in no set order, ties to the earlier, -1 where too few."""
+        q, k = voters[-1].q, voters[-1].k
+        n_candidates = k.shape[2] // ballot.pool
+        if ballot.count == 0 or ballot.count >= n_candidates:
+            ids = torch.arange(min(ballot.count, n_candidates), device=q.device, dtype=torch.int32)
+            return torch.where(ballot.candidates.covers(ids), ids, -1).expand(
+                len(q), ballot.lists or q.shape[1], -1, -1
+            )
+        with _without_autocast(q):
+            if self.backend == "eager":
+                return select_eager(voters, ballot, self.scale)
+            return select_sparse(self.backend, voters, ballot, self.scale)
+
+    def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
+        """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""
+        total = outputs[0] * weights[0, ..., None]
+        for n in range(1, len(outputs)):
+            total = total.addcmul_(outputs[n], weights[n, ..., None])
+        return total.to(outputs[0].dtype)
+
+    def merge(self, parts: Sequence[Partial]) -> Tensor:
+        """One softmax over the parts' keys, which must be disjoint."""
+        if len(parts) == 1:
+            return parts[0].out
+        return self.mix([part.out for part in parts], torch.stack([part.lse for part in parts]).softmax(0))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+        with _without_autocast(q):
+            if self.backend == "eager":
+                return attend_eager(q, k, v, reading)
+            return attend_sparse(self.backend, q, k, v, reading)

@@ -1,0 +1,33 @@
+"""Moving whole head vectors by position."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def take(x: Tensor, positions: Tensor) -> Tensor:
+    """x[b, h, positions[b, h, n]] for x (B, heads, N, D) and positions broadcastable to (B, heads, n)."""
+    batch, heads, _, size = x.shape
+    if torch.compiler.is_compiling() or x.requires_grad or x.is_cuda or x.stride(3) != 1:
+        return x.gather(2, positions.long()[..., None].expand(batch, heads, -1, size))
+    # On a CPU, copying rows of a flat table is several times faster than gathering elements.
+    if math.gcd(*x.stride()[:3], size) != size:
+        x = x.contiguous()
+    row_step, head_step, key_step = (stride // size for stride in x.stride()[:3])
+    rows, head_ids = torch.arange(batch, device=x.device), torch.arange(heads, device=x.device)
+    index = (rows[:, None, None] * row_step + head_ids[:, None] * head_step) + positions * key_step
+    extent = (batch - 1) * row_step + (heads - 1) * head_step + (x.shape[2] - 1) * key_step + 1
+    return x.as_strided((extent, size), (size, 1)).index_select(0, index.flatten()).view(batch, heads, -1, size)
+
+
+def put_(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    """x[b, :, positions[b, n]] = values[b, :, n], in place. Positions are (B, n) or (1, n)."""
+    return x.scatter_(2, positions[:, None, :, None].expand_as(values), values)
+
+
+def place(values: Tensor, positions: Tensor, live: Tensor, length: int) -> Tensor:
+    """(B, heads, length, D): zeros, with the live values at their positions."""
+    batch, heads, _, size = values.shape
+    spare_end = values.new_zeros(batch, heads, length + 1, size)  # takes what is not live
+    return put_(spare_end, torch.where(live, positions, length), values)[:, :, :length]

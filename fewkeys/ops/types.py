@@ -1,0 +1,98 @@
+"""What the primitives take and return.
+
+Shapes throughout: B rows, H query heads, Hkv key heads, T queries, N keys, D head size.
+Queries are (B, H, T, D), keys and values (B, Hkv, N, D), with any strides but a dense last dimension.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+# The log-sum-exp of a query that sees nothing. Finite, so that merging such parts makes no NaN.
+EMPTY = -1e30
+
+Result = TypeVar("Result")
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type of softmax statistics."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Memo:
+    """Keeps what every layer of a forward would otherwise work out again."""
+
+    def __init__(self) -> None:
+        self._memo: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+
+class Span(Memo):
+    """Query t of row b sees the keys lo[b, t] <= j < hi[b, t].
+
+    The bounds are (B, T), or (1, T) where all rows agree. Among the queries that see anything, neither falls along a
+    row. `causal` promises lo = 0 and hi = t + 1.
+    """
+
+    def __init__(self, lo: Tensor, hi: Tensor, causal: bool = False) -> None:
+        super().__init__()
+        self.lo, self.hi = (bound.to(torch.int32).contiguous() for bound in torch.broadcast_tensors(lo, hi))
+        self.causal = causal
+
+    def covers(self, keys: Tensor) -> Tensor:
+        """Which of `keys`, broadcastable to (B, heads, T, n), each query sees."""
+        return (keys >= self.lo[:, None, :, None]) & (keys < self.hi[:, None, :, None])
+
+    def part(self, rows: slice, queries: slice) -> "Span":
+        rows = rows if len(self.lo) > 1 else slice(None)
+        return Span(self.lo[rows, queries], self.hi[rows, queries])
+
+
+class Blocks(NamedTuple):
+    """Lists of distinct key blocks. Block n holds the keys from n * size up to (n + 1) * size."""
+
+    ids: Tensor  # (B, lists, T, n) int32, negative where unused; a list serves H / lists neighbouring heads
+    size: int
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys."""
+
+    out: Tensor  # (B, H, T, D), zero for a query that sees nothing
+    lse: Tensor  # (B, H, T)
+
+
+class Reading(NamedTuple):
+    """Everything about an attention call but its queries, keys and values."""
+
+    span: Span
+    scale: float
+    only: Blocks | None = None  # read just these blocks of the span
+    skip: Blocks | None = None  # read the span without these blocks; one list per key head
+    dropout: float = 0.0
+    seed: int = 0
+
+
+class Voters(NamedTuple):
+    """Query heads that score keys for a selection."""
+
+    q: Tensor
+    k: Tensor
+    span: Span  # the keys under each head's softmax
+    offset: Tensor | None = None  # (B, 1): key j is candidate j + offset
+    lse: Tensor | None = None  # over the span, if the caller has it already
+
+
+class Ballot(NamedTuple):
+    """What a selection picks among, and how it scores."""
+
+    candidates: Span  # in units of `pool` keys; each is seen by the last of the voters
+    count: int
+    lists: int | None  # probabilities are summed over H / lists heads; None ranks each head's own logits
+    pool: int = 1  # a candidate's score is the sum over this many keys

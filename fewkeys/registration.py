@@ -1,0 +1,49 @@
+"""Makes transformers aware of the four mechanisms."""
+
+import functools
+from typing import Any
+
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+)
+
+from .modeling.causal_lm import FewKeysForCausalLM
+from .modeling.growing_memory import GrowingMemoryForCausalLM
+from .modeling.memory_sparse import MemorySparseForCausalLM
+from .modeling.mosrah import MoSRAHForCausalLM
+from .modeling.nsa import NSAForCausalLM
+from .stock.attention import check_stock_model, stock_attention
+from .stock.mask import stock_mask
+
+MODELS: dict[str, type[FewKeysForCausalLM]] = {
+    model.config_class.mechanism: model
+    for model in (NSAForCausalLM, MemorySparseForCausalLM, GrowingMemoryForCausalLM, MoSRAHForCausalLM)
+}
+
+
+def register() -> None:
+    for name, model in MODELS.items():
+        AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
+        AutoModel.register(model.config_class, model.model_class, exist_ok=True)
+        AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
+        AttentionInterface.register(name, functools.partial(stock_attention, name))
+        AttentionMaskInterface.register(name, stock_mask)
+    _check_our_names_at_load()
+
+
+def _check_our_names_at_load() -> None:
+    """A registered name has no way to refuse a model, so this wraps the one method that vets names."""
+    vet = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(vet)
+    def vet_ours_too(self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention in MODELS:
+            check_stock_model(str(requested_attention), self)
+        return vet(self, requested_attention, *args, **kwargs)
+
+    PreTrainedModel.get_correct_attn_implementation = vet_ours_too

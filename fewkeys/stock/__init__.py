@@ -1,0 +1,1 @@
+"""Our parameter-free mechanisms as `attn_implementation` names on stock models."""
