@@ -1,0 +1,32 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.contract.runtimes import DEFAULT_RUNTIMES, RUNTIMES, Runtime
+
+torch.set_num_threads(1)  # The models are so small that threads only cost time.
+
+settings.register_profile(
+    "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=list(DEFAULT_RUNTIMES), help="where the models run")
+    parser.addoption(
+        "--runtime", action="append", choices=list(RUNTIMES), help="a back end to test; the default follows --device"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """Run each test that takes `runtime` once per back end."""
+    if "runtime" in metafunc.fixturenames:
+        device = metafunc.config.getoption("device")
+        names = metafunc.config.getoption("runtime") or DEFAULT_RUNTIMES[device]
+        metafunc.parametrize("runtime", [Runtime(*RUNTIMES[name], device) for name in names], ids=names)
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return pytestconfig.getoption("device")
