@@ -17,7 +17,7 @@ from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
 from .attention import Step, WindowAttention
 from .inputs import live_tokens
-from .layers import MLP, RMSNorm
+from .layers import MLP, RMSNorm, in_pieces
 from .rope import Rope, Rotation
 
 
@@ -35,10 +35,12 @@ class DecoderLayer(GradientCheckpointingLayer):
     ) -> tuple[Any, ...]:
         # Without a cache, the same code runs on a store that keeps nothing.
         step = Step(layout, rotation, store or self.cache_class(self.config, self.layer_idx, kept=False))
-        update, *passed_on = self.self_attn(self.input_layernorm(hidden_states), hidden_states, step, *shared)
-        hidden_states = hidden_states + self._dropout(update)
-        hidden_states = hidden_states + self._dropout(self.mlp(self.post_attention_layernorm(hidden_states)))
-        return hidden_states, *passed_on
+        normalized = in_pieces(self.input_layernorm, hidden_states)
+        update, *passed_on = self.self_attn(normalized, hidden_states, step, *shared)
+        return in_pieces(self._feed_forward, hidden_states + self._dropout(update)), *passed_on
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
 
     def _dropout(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.config.residual_dropout) if self.training else x

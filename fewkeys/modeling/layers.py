@@ -10,6 +10,7 @@ from transformers.activations import ACT2FN
 from ..configuration.base import FewKeysConfig
 
 Initializer = Callable[[Tensor], object]
+_PIECE = 1024  # tokens
 
 
 def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
@@ -17,6 +18,13 @@ def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
     linear.initializer = initializer  # type: ignore[assignment]
     initializer(linear.weight)
     return linear
+
+
+def in_pieces(per_token: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`per_token(x)` for x (B, T, d). In inference on a CPU, pieces keep the temporaries in cache and off fresh pages."""
+    if torch.is_grad_enabled() or x.device.type != "cpu" or x.shape[0] * x.shape[1] <= _PIECE:
+        return per_token(x)
+    return torch.cat([per_token(piece) for piece in x.flatten(0, 1)[None].split(_PIECE, 1)], 1).view(*x.shape[:2], -1)
 
 
 class Learned(nn.Module):

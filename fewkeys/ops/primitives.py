@@ -71,10 +71,11 @@ class Primitives:
 
     def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""
-        total = outputs[0] * weights[0, ..., None]
+        weights = weights.to(outputs[0].dtype)[..., None]
+        total = outputs[0] * weights[0]
         for n in range(1, len(outputs)):
-            total = total.addcmul_(outputs[n], weights[n, ..., None])
-        return total.to(outputs[0].dtype)
+            total = total.addcmul_(outputs[n], weights[n])
+        return total
 
     def merge(self, parts: Sequence[Partial]) -> Tensor:
         """One softmax over the parts' keys, which must be disjoint."""

@@ -48,7 +48,7 @@ def _visits(q: Tensor, k: Tensor, reading: Reading) -> Iterator[_Visit]:
     batch, heads, length, head_size = q.shape
     units = max(k.shape[1], all_ids.shape[1])
     group, n_listed = heads // units, all_ids.shape[3]
-    partial_budget, slab_budget = (2**23, 2**19) if q.device.type == "cpu" else (2**28, 2**26)
+    partial_budget, slab_budget = (2**22, 2**19) if q.device.type == "cpu" else (2**28, 2**26)
     # Long enough that an average block fills a tile, however long the context.
     run = max(partial_budget // (group * n_listed * head_size), _TILE * k.shape[2] // (size * n_listed), 1)
     group_ids = torch.arange(group, device=q.device)[:, None]
@@ -91,11 +91,15 @@ def _in_blocks(x: Tensor, size: int) -> Tensor:
 def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial) -> None:
     assert reading.only is not None
     tiles, size = Tiles(reading, q.device), reading.only.size
+    scratch = result.lse.new_empty(0)  # reused, since fresh pages cost more than the work done on them
     for visit in _visits(q, k, reading):
         table = q[visit.here].to(result.lse.dtype).flatten(0, 1)
         keys, values = _in_blocks(k[visit.there], size), _in_blocks(v[visit.there], size)
         lse = table.new_full((len(visit.blocks) + 1, 1, *visit.members.shape[1:]), EMPTY)
-        out = table.new_empty(*lse.shape, q.shape[3])
+        needed = lse.numel() * q.shape[3]
+        if len(scratch) < needed:
+            scratch = scratch.new_empty(needed * 3 // 2)
+        out = scratch[:needed].view(*lse.shape, -1)
         out[-1] = 0
         for slab, visible in visit.slabs(size):
             tile_k, tile_v = (x.index_select(0, visit.blocks[slab]) for x in (keys, values))
