@@ -63,7 +63,8 @@ def read_keys(
     q, (k, v, layout, _) = group.q, group.seen
     full_layer = config.full_layer_of(layer_idx)
     recent, unpicked = (config.at_layer("recent_window_size", n) for n in (layer_idx, full_layer))
-    if recent >= unpicked and picks.shape[3] >= layout.n_slots - unpicked and group.seen.offset is None:
+    wider = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
+    if recent >= unpicked and picks.shape[3] >= layout.n_slots - unpicked and group.seen.offset is None and not wider:
         return [ops.band(q, k, v, group.span())]  # every key was picked
     own = group.from_slots(picks if picks.shape[1] == 1 else picks[:, group.heads])
     parts = [ops.blocks(q, k, v, group.span(recent), Blocks(own, 1))]

@@ -3,6 +3,7 @@ import torch
 
 from tests.contract.cases import CASES, LENGTH, MEMORY_SPARSE, cases
 from tests.contract.harness import (
+    assert_matches_reference,
     cached_logits,
     logits_of,
     new_cache,
@@ -62,6 +63,12 @@ def test_lists_count_in_the_document_and_reach_the_shared_layer(case, runtime):
     assert torch.equal(newest_lists(model, tokens, [0, LENGTH - 1, LENGTH], layer=1), expected)
     padded, mask = (torch.nn.functional.pad(x, (3, 0)) for x in (tokens, torch.ones_like(tokens)))
     assert torch.equal(newest_lists(model, padded, [0, LENGTH + 3], mask), expected)
+
+
+@pytest.mark.parametrize("scope", ["head", "layer"])
+def test_a_wider_shared_layer_reads_only_what_was_listed_even_under_a_covering_budget(runtime, scope):
+    case = MEMORY_SPARSE.but(index_scope=scope, num_local_heads=2, local_window_size=[3, 9], sparse_topk=LENGTH)
+    assert_matches_reference(random_model(case, runtime), runtime, random_tokens(runtime, length=12)[0])
 
 
 def test_a_short_past_leaves_entries_unused(runtime):
