@@ -5,11 +5,12 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from .configuration.base import FewKeysConfig
+from .hub.origin import source_metadata
 from .modeling.causal_lm import FewKeysForCausalLM
-from .pretrained import PRETRAINED_DEFAULTS, pretrained_config
+from .pretrained import PRETRAINED_DEFAULTS, load_whole, pretrained_config, source_windows, warn_if_all_sliding
 from .registration import MODELS
 
 # What each family's attention has, beyond what its config says.
@@ -26,8 +27,14 @@ _COPIED = (
     *("rms_norm_eps", "rope_parameters", "no_rope_layers", "attention_bias", "attention_dropout", "mlp_bias"),
     *("tie_word_embeddings", "pad_token_id", "bos_token_id", "eos_token_id"),
 )
-# Under these, pretrained weights give nonsense until they are trained again.
-_NEEDS_TRAINING = ("gate", "ternary_projections")
+# The weights were trained with these. RoPE is not among them, since scaling it is the usual way to a longer context.
+_FIXED = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "hidden_act", "no_rope_layers", "attention_bias", "attention_output_bias"),
+    *("mlp_bias", "qk_norm", "tie_word_embeddings", "dense_windows", "gate", "ternary_projections", "num_local_heads"),
+)
+_QUIET_SLOTS = -6.0  # the highest bias at which new memory slots were seen to cost no perplexity
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def convert(
@@ -49,35 +56,57 @@ def convert(
             "Fitting a conversion to data is not available yet, and growing_memory and mosrah need it. Convert to "
             '"nsa" or "memory_sparse" without data, or train a new model from its config.'
         )
-    is_model = isinstance(source, torch.nn.Module)
-    loaded: Any = source
-    config = _converted_config(loaded.config if is_model else AutoConfig.from_pretrained(source), mechanism, fields)
-    if not is_model:
-        loaded, report = AutoModelForCausalLM.from_pretrained(source, dtype=dtype or "auto", output_loading_info=True)
-        if report["missing_keys"]:
-            raise ValueError(f"{source} lacks weights, such as {min(report['missing_keys'])}.")
-    config.dtype = loaded.dtype if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
-    config.name_or_path = loaded.config.name_or_path
-    model = _with_weights(config, loaded, copy_weights=is_model)
+    if dtype not in (None, "auto") and str(dtype).removeprefix("torch.") not in _DTYPES:
+        raise ValueError(f"dtype must be None or one of {', '.join(_DTYPES)}, but is {dtype!r}.")
+    given: Any = source if isinstance(source, torch.nn.Module) else None
+    source_config = AutoConfig.from_pretrained(source, trust_remote_code=False) if given is None else given.config
+    if obstacle := obstacle_to_conversion(source_config):
+        raise ValueError(f'convert {obstacle}. Load a stock model with attn_implementation="{mechanism}" instead.')
+    config = _converted_config(source_config, mechanism, fields)
+    wanted = None if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
+    loaded = load_whole(source, dtype=wanted or "auto") if given is None else given
+    config.dtype, config.name_or_path = wanted or loaded.dtype, loaded.config.name_or_path
+    model = _with_weights(config, loaded, copy_weights=given is not None)
     model.generation_config = copy.deepcopy(loaded.generation_config)
     return model.eval()
 
 
-def _converted_config(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any]) -> FewKeysConfig:
+def obstacle_to_conversion(source: PreTrainedConfig) -> str | None:
+    """Why our backbone cannot take this model's weights, if it cannot."""
     if source.model_type not in FAMILIES:
-        raise ValueError(
-            f"convert takes {', '.join(FAMILIES)} models, not {source.model_type}. "
-            f'Load it with attn_implementation="{mechanism}" instead.'
-        )
+        return f"takes {', '.join(FAMILIES)} models, not {source.model_type}"
     if getattr(source, "quantization_config", None):
-        raise ValueError(f'convert needs unquantised weights. Load it with attn_implementation="{mechanism}" instead.')
-    for name in _NEEDS_TRAINING:
-        safe = PRETRAINED_DEFAULTS[mechanism].get(name)
-        if safe is not None and fields.get(name, safe) != safe:
-            raise ValueError(f"{name}={fields[name]!r} would break a pretrained model. Keep {name}={safe!r}.")
-    backbone = {name: copy.deepcopy(value) for name in _COPIED if (value := getattr(source, name, None)) is not None}
-    backbone |= {name: getattr(source, name, None) for name in _COPIED if name.endswith("_token_id")}
-    return pretrained_config(mechanism, source, backbone, {**FAMILIES[source.model_type], **fields})
+        return "needs unquantised weights"
+    if not getattr(source, "is_causal", True):
+        return "needs a causal model, but this one has is_causal=False"
+    try:
+        pretrained_config("nsa", _backbone(source), {})
+    except ValueError as error:
+        return f"cannot take this config: {str(error).rstrip('.')}"
+    return None
+
+
+def _backbone(source: PreTrainedConfig) -> dict[str, Any]:
+    copied = {name: copy.deepcopy(getattr(source, name)) for name in _COPIED if hasattr(source, name)}
+    return {**copied, "dense_windows": source_windows(source), **FAMILIES[source.model_type]}
+
+
+def _converted_config(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any]) -> FewKeysConfig:
+    backbone = _backbone(source)
+    safe = pretrained_config(mechanism, backbone, {})
+    for name in _FIXED:
+        if name in fields and fields[name] != (kept := getattr(safe, name, fields[name])):
+            raise ValueError(f"{name}={fields[name]!r} would break a pretrained model. Keep {name}={kept!r}.")
+    if isinstance(rope := fields.get("rope_parameters"), dict):  # scaling must not reset the source's base
+        fields = {**fields, "rope_parameters": {"rope_theta": source.rope_parameters["rope_theta"], **rope}}
+    config = pretrained_config(mechanism, backbone, fields)
+    if getattr(config, "n_memory_tokens", 0) and config.memory_bias_init > _QUIET_SLOTS:
+        raise ValueError(
+            f"memory_bias_init={config.memory_bias_init} would break a pretrained model, since untrained slots would "
+            f"draw its attention. Keep it at {_QUIET_SLOTS} or below."
+        )
+    warn_if_all_sliding(config.dense_windows)
+    return config
 
 
 def _with_weights(config: FewKeysConfig, source: PreTrainedModel, copy_weights: bool) -> FewKeysForCausalLM:
@@ -87,13 +116,13 @@ def _with_weights(config: FewKeysConfig, source: PreTrainedModel, copy_weights: 
     for name, weight in weights.items():
         if name not in wanted or wanted[name].shape != weight.shape:
             raise ValueError(
-                f"The source's {name} has no place in the converted model. Pass a plain causal LM, with any adapters "
-                "merged, and leave the backbone's fields as they are."
+                f"The source's {name} has no place in the converted model. "
+                "Pass a plain causal LM, with any adapters merged."
             )
         if weight.is_meta:
             raise ValueError(f"The source's {name} is offloaded. Pass the model's id or folder instead.")
     if lacking := [name for name in wanted.keys() - weights.keys() if not _is_ours(name)]:
-        raise ValueError(f"The source has no {min(lacking)}. Leave the backbone's fields as they are.")
+        raise ValueError(f"The source has no {min(lacking)}. Pass a whole causal LM.")
     tied = source.lm_head.weight is source.model.embed_tokens.weight
     config.tie_word_embeddings = config.tie_word_embeddings and tied
     if config.tie_word_embeddings:

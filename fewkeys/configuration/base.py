@@ -47,6 +47,7 @@ class FewKeysConfig(PreTrainedConfig):
     bos_token_id: int | None = 1
     eos_token_id: int | list[int] | None = 2
     attention_backend: str = "auto"
+    card_metadata: dict[str, Any] | None = None  # for the saved card: base_model, license, ...
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -84,6 +85,8 @@ class FewKeysConfig(PreTrainedConfig):
         self.require_choice("hidden_act", *ACT2FN)
         self.require_per_layer(0, "no_rope_layers", optional=True)
         self.require_rope("rope_parameters")
+        if not isinstance(self.card_metadata, dict | None):
+            self.refuse("card_metadata", "None or a dict")
 
     def at_layer(self, name: str, layer_idx: int) -> Any:
         """The value of a field that is given once or per layer."""
@@ -102,6 +105,11 @@ class FewKeysConfig(PreTrainedConfig):
     def to_diff_dict(self) -> dict[str, Any]:
         # The back end belongs to the machine, not to the checkpoint.
         return {name: value for name, value in super().to_diff_dict().items() if name != "attention_backend"}
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        if not cls.model_type.startswith("fewkeys_"):  # our models save their code, and this would redirect auto_map
+            super().register_for_auto_class(auto_class)
 
     def refuse(self, name: str, valid: str) -> None:
         raise ValueError(f"{name} must be {valid}, but is {getattr(self, name)!r}.")

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
@@ -14,6 +13,7 @@ from ..cache.base import FewKeysCache
 from ..cache.layer import CacheLayer
 from ..compat import CACHE_NAME
 from ..configuration.base import FewKeysConfig
+from ..hub.model import PortableModel
 from ..ops.layout import Layout
 from .attention import Step, WindowAttention
 from .inputs import live_tokens
@@ -46,7 +46,7 @@ class DecoderLayer(GradientCheckpointingLayer):
         return F.dropout(x, self.config.residual_dropout) if self.training else x
 
 
-class FewKeysPreTrainedModel(PreTrainedModel):
+class FewKeysPreTrainedModel(PortableModel):
     cache_class: ClassVar[type[FewKeysCache]]
 
     base_model_prefix = "model"
@@ -122,7 +122,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
                 "IndexCache.get_indices and MoSRAHCache.get_heads_lengths show what was read."
             )
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = self._cache_for(past_key_values if cache is None else cache, use_cache)
+        cache = self.cache_for(past_key_values if cache is None else cache, use_cache)
         mask, starts = live_tokens(x, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         run = self._run
@@ -130,7 +130,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
             run = self._run_uncompiled  # storage that a replayed graph allocates would be overwritten
         return run(x, mask, starts, position_ids, cache, keep_states)
 
-    def _cache_for(self, cache: FewKeysCache | None, use_cache: bool | None) -> FewKeysCache | None:
+    def cache_for(self, cache: FewKeysCache | None, use_cache: bool | None) -> FewKeysCache | None:
         checkpointing = self.gradient_checkpointing and self.training
         if cache is None:
             wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
@@ -156,7 +156,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         length = x.shape[1]
         if cache is not None:
-            layout = cache.begin(self.config, mask, length, starts)
+            layout = cache.begin(self, mask, length, starts)
         elif mask.shape[1] == length:
             layout = Layout.without_past(mask, starts, self.config.alignment)
         else:

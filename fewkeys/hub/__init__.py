@@ -1,0 +1,1 @@
+"""Checkpoints that carry their own code and card."""

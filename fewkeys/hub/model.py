@@ -1,0 +1,151 @@
+"""transformers' saving, pushing and loading, made to give a whole model or an error."""
+
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+
+from .card import CARD_NAME, is_users_card, render_card
+from .code import ENTRY, auto_map, code_files, is_ours
+from .folder import replacing
+from .upload import upload
+
+_PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
+
+
+class PortableModel(PreTrainedModel):
+    """A model whose checkpoints open wherever torch and transformers are installed."""
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        if not is_ours(cls):  # ours carry their code already, and transformers' export would undo it
+            super().register_for_auto_class(auto_class)
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, torch.Tensor] | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Saves the weights, config, code and card. A save that fails leaves the folder's files as they were."""
+        if kwargs.get("distributed_checkpoint"):
+            raise ValueError("distributed_checkpoint is not supported. Pass the gathered state_dict instead.")
+        folder = Path(save_directory)
+        repo_id = kwargs.pop("repo_id", folder.resolve().name)
+        push_options = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
+        if self.should_save_on_this_rank(is_main_process):
+            names = self._write(folder, state_dict, kwargs)
+            if push_to_hub:
+                self._push(folder, names, repo_id, variant=kwargs.get("variant"), **push_options)
+        else:
+            super().save_pretrained(folder, False, state_dict, **kwargs)  # only takes part in gathering
+        self.barrier_after_gathered_checkpoint_save(getattr(self.config, "distributed_config", None))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        max_shard_size: int | str | None = None,
+        tags: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Uploads the weights, config, code and card in one commit. Takes transformers' usual options."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, **({"max_shard_size": max_shard_size} if max_shard_size else {}))
+            if not (names := os.listdir(folder)):  # another process is the one that saves
+                return None
+            return self._push(Path(folder), names, repo_id, [tags] if isinstance(tags, str) else tags or (), **options)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        source = pretrained_model_name_or_path
+        try:
+            loaded = super().from_pretrained(source, *args, **kwargs)
+            if source is not None and cls.can_generate() and kwargs.get("generation_config") is None:
+                _check_generation_config(source, kwargs)
+        except (SafetensorError, json.JSONDecodeError) as error:
+            raise OSError(
+                f"A file of {source} is truncated or damaged ({error}). Copy or download it again."
+            ) from error
+        return loaded
+
+    @staticmethod
+    def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
+        """The one place that sees what a checkpoint lacks, before an adapter's report takes the place of this one."""
+        info = PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
+        source = load_config.pretrained_model_name_or_path
+        if info.missing_keys and source is not None and not load_config.ignore_mismatched_sizes:
+            raise OSError(
+                f"{source} lacks {len(info.missing_keys)} of a {type(model).__name__}'s weights, such as "
+                f"{min(info.missing_keys)}. If it is another kind of model, use fewkeys.convert. If you changed the "
+                "config to add weights, pass ignore_mismatched_sizes=True to give them their starting values."
+            )
+        return info
+
+    def _portable_class(self) -> Any:
+        """The class that a checkpoint would load as. None for an adapter, and for a subclass, whose code we lack."""
+        name = type(self).__name__.removeprefix("FSDP")  # fully_shard subclasses the model
+        cls = next((cls for cls in type(self).__mro__ if cls.__name__ == name), type(self))
+        return cls if is_ours(cls) and not getattr(self, "_hf_peft_config_loaded", False) else None
+
+    def _write(self, folder: Path, state_dict: dict[str, torch.Tensor] | None, options: dict[str, Any]) -> list[str]:
+        cls = self._portable_class()
+        others = {auto: ref for auto, ref in getattr(self.config, "auto_map", {}).items() if ENTRY not in ref}
+        self.config.auto_map = others | auto_map(cls) if cls else others
+        # Under DeepSpeed, Trainer saves an empty state_dict and then puts its own files there.
+        has_plain_weights = state_dict != {} and getattr(self, "hf_quantizer", None) is None
+        with replacing(folder, options.get("variant")) as new:
+            super().save_pretrained(new, True, state_dict, **options)
+            if cls:
+                if has_plain_weights:
+                    _check_saved_weights(new, cls, self.config)
+                card = {} if is_users_card(folder / CARD_NAME) else {CARD_NAME: render_card(self)}
+                for name, text in (code_files(cls) | card).items():
+                    (new / name).write_text(text, encoding="utf-8", newline="\n")
+            return os.listdir(new)
+
+    def _push(self, folder: Path, names: list[str], repo_id: str, tags: Sequence[str] = (), **options: Any) -> Any:
+        def card_for(full_id: str) -> bytes | None:
+            if is_users_card(folder / CARD_NAME):
+                return (folder / CARD_NAME).read_bytes()
+            return render_card(self, full_id, tags).encode() if self._portable_class() else None
+
+        return upload([folder / name for name in names if name != CARD_NAME], card_for, repo_id, **options)
+
+
+def _check_saved_weights(folder: Path, model_class: Any, config: Any) -> None:
+    with torch.device("meta"):
+        fresh = model_class(copy.deepcopy(config))
+    saved: dict[str, list[int]] = {}
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "pt") as weights:
+            saved |= {name: weights.get_slice(name).get_shape() for name in weights.keys()}  # noqa: SIM118
+    for pair in fresh.all_tied_weights_keys.items():  # one of the two is enough
+        saved |= {name: saved[twin] for name, twin in (pair, pair[::-1]) if twin in saved and name not in saved}
+    if lacking := [name for name, weight in fresh.state_dict().items() if saved.get(name) != list(weight.shape)]:
+        raise ValueError(
+            f"Nothing was saved, since it would not load: the config calls for a {lacking[0]} that is missing or has "
+            "another shape. Merge any adapters or save the PeftModel itself, pass a whole state_dict or none, and "
+            "keep the config in step with the weights."
+        )
+
+
+def _check_generation_config(source: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """transformers takes a damaged one for a missing one, and carries on without its stop tokens."""
+    place = {name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options}
+    try:
+        file = cached_file(source, GENERATION_CONFIG_NAME, local_files_only=True, **place)
+    except OSError:
+        return
+    if file is not None:
+        json.loads(Path(file).read_bytes())
