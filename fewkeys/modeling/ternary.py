@@ -3,6 +3,8 @@
 transformers' own compile themselves on first use, work in float32 only, and quantise the weights at every call.
 """
 
+from typing import Any, NoReturn, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,9 +31,12 @@ def _eight_bit(x: Tensor) -> Tensor:
 
 
 class TernaryLinear(nn.Linear):
-    """Ternary weights and 8-bit activations, with straight-through gradients."""
+    """Ternary weights and 8-bit activations, with straight-through gradients.
 
-    _rounded: Tensor | None = None  # kept between inference steps
+    Between inference steps the rounded weight is an attribute of the weight itself, and so goes when that is offloaded
+    or replaced, or was computed for one call by an adapter.
+    """
+
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,15 +46,47 @@ class TernaryLinear(nn.Linear):
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""
         self._rounded_from = None
 
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._release()
+        return super().train(mode)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._release()  # `to` would leave it on the old device
+        return super()._apply(*args, **kwargs)
+
+    def _release(self) -> None:
+        for parameter in self.parameters():
+            vars(parameter).pop("rounded", None)
+
     def _weight(self) -> Tensor:
-        weight = self.weight
-        if self.training or torch.is_grad_enabled():
-            self._rounded = self._rounded_from = None
+        weight: Any = self.weight
+        # FSDP frees a gathered weight but keeps its object, so a rounded copy would undo the sharding.
+        if self.training or torch.is_grad_enabled() or getattr(self, "_is_fsdp_managed_module", False):
+            self.forget()
             return _straight_through(weight, _ternary(weight))
+        kept = self._rounded_from is not None and hasattr(weight, "rounded")
         if torch.compiler.is_compiling():
-            return _ternary(weight) if self._rounded is None or self._rounded_from is None else self._rounded
+            return weight.rounded if kept else _ternary(weight)
         source = weight.data_ptr(), 0 if weight.is_inference() else weight._version
-        if self._rounded is None or self._rounded_from != source:
-            self._rounded, self._rounded_from = _ternary(weight), source
-            torch._dynamo.mark_static_address(self._rounded)
-        return self._rounded
+        if not kept or self._rounded_from != source:
+            weight.rounded, self._rounded_from = _ternary(weight), source
+            torch._dynamo.mark_static_address(weight.rounded)
+        return weight.rounded
+
+
+class RefusesTernaryMerges(nn.Module):
+    """For the parent of ternary layers. PEFT takes them for plain ones, and would add to a weight that is then rounded."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        adapts_output = not hasattr(value, "parameter_name")  # an adapter on the weight is rounded with it all along
+        if adapts_output and isinstance(getattr(value, "base_layer", None), TernaryLinear):
+            value.merge = _refuse_merge
+        super().__setattr__(name, value)
+
+
+def _refuse_merge(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "This adapter adds to the output of ternary projections, so merging it into their weights would change the "
+        "logits. Use it unmerged, or train one with fewkeys.lora_config(model), which merges exactly."
+    )
