@@ -17,7 +17,7 @@ _PACKAGE = __name__.rsplit(".", 1 if _IS_COPY else 2)[0]
 
 _ENTRY_SOURCE = '''"""This checkpoint's model, written by fewkeys (Apache-2.0). The code is in {prefix}*.py."""
 
-from .{root} import {classes}
+{exports}
 
 # Never run. The loader fetches each file that is named here, so it also completes an interrupted download.
 if False:
@@ -55,8 +55,8 @@ def code_files(model_class: Any) -> dict[str, str]:
     sources = flatten(_FOLDER, root)
     sources[ENTRY] = _ENTRY_SOURCE.format(
         prefix=PREFIX,
-        root=flat_name(root),
-        classes=", ".join(_class_names(model_class).values()),
+        # Spelt out in the template, the loader would take this line for an import of this file's.
+        exports=f"from .{flat_name(root)} import {', '.join(_class_names(model_class).values())}",
         manifest="\n".join(f"    from .{name} import _" for name in sorted(sources)),
         description=description(model_class.config_class.mechanism),
     )
