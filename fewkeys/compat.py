@@ -1,8 +1,17 @@
 """What differs between the transformers releases that we support."""
 
 from dataclasses import fields
+from typing import Any
 
+from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # The cache's name in forward, generate and the outputs: `past_key_values` in 5.17, `cache` by 5.27.
 CACHE_NAME = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+def prompt_length(generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
+    """The cached and new tokens of a call to generate. 5.27 drops a mask of all ones, and notes its length."""
+    mask = model_kwargs.get("attention_mask")
+    return generation_config._mask_length if mask is None else mask.shape[1]

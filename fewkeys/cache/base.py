@@ -1,14 +1,18 @@
 """What the four caches have in common."""
 
-from typing import Any, ClassVar
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
-from transformers import Cache
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
 
 from ..configuration.base import FewKeysConfig, is_count
 from ..ops.layout import Layout
+from .file import read_cache_file, write_cache_file
 from .layer import CacheLayer
+from .origin import Origin, check_same_model, check_same_settings, describe
 from .record import TokenRecord
 from .storage import Bounds, Store
 
@@ -17,6 +21,12 @@ _BACKBONE_FIELDS = ("mechanism", "vocab_size", "hidden_size", "num_hidden_layers
 
 def _signature(config: FewKeysConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in _BACKBONE_FIELDS + config.cache_fields}
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    """Where the module runs, which for an offloaded one is not where its weights are."""
+    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return next(module.parameters()).device if device is None else torch.device(device)
 
 
 class FewKeysCache(Cache):
@@ -37,25 +47,32 @@ class FewKeysCache(Cache):
         super().__init__(layers=[self.layer_class(config, n, capacity) for n in range(config.num_hidden_layers)])
         self.signature = _signature(config)
         self.record = TokenRecord(config.alignment, capacity)
+        self.origin = Origin()
+        self.dtype: torch.dtype | None = None  # the model's when it filled the cache
+        self.is_recording = False
         self.mid_forward = False
 
-    def begin(self, config: FewKeysConfig, mask: Tensor, length: int, starts: Tensor | None) -> Layout:
-        """Checks that the cache fits this forward, and lays out its tokens. `end` follows the last layer."""
-        if self.mid_forward:
-            raise ValueError("An earlier forward was interrupted while it wrote to this cache. Call cache.reset().")
+    def check_fits(self, decoder: PreTrainedModel, batch_size: int) -> None:
+        """Raises unless this decoder can continue from the cache, with this many rows."""
+        self._check_whole()
         if not torch.compiler.is_compiling():
-            for name, value in _signature(config).items():
-                if self.signature.get(name) != value:
-                    raise ValueError(
-                        f"This cache was built for another model: its {name} is {self.signature.get(name)!r}, and the "
-                        f"model's is {value!r}. Build one from model.config."
-                    )
-        if self.batch_size not in (-1, len(mask)):
+            check_same_settings(self.signature, _signature(decoder.config))
+            if (writer := self.origin.decoder) is not None and writer is not decoder:
+                check_same_model(describe(writer), describe(decoder))
+        if self.batch_size not in (-1, batch_size):
             raise ValueError(
-                f"The cache holds {self.batch_size} rows, but the input has {len(mask)}. "
+                f"The cache holds {self.batch_size} rows, but the input has {batch_size}. "
                 "Use batch_repeat_interleave or batch_select_indices, or a new cache."
             )
+        if self.dtype not in (None, dtype := decoder.norm.weight.dtype):
+            raise ValueError(f"The cache was filled in {self.dtype}, but the model runs in {dtype}. Use a new cache.")
+
+    def begin(self, decoder: PreTrainedModel, mask: Tensor, length: int, starts: Tensor | None) -> Layout:
+        """Checks that the cache fits this forward, and lays out its tokens. `end` follows the last layer."""
+        self.check_fits(decoder, len(mask))
         layout = self.record.advance(mask, length, starts)
+        if not torch.compiler.is_compiling() and self.origin.decoder is not decoder:
+            self.origin, self.dtype = Origin(decoder), decoder.norm.weight.dtype
         self.mid_forward = True
         return layout
 
@@ -86,11 +103,27 @@ class FewKeysCache(Cache):
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.record.capacity or -1
 
+    @property
+    def is_croppable(self) -> bool:
+        """Where this holds, generate may run a step ahead and undo it, for which it turns recording on for good."""
+        return self.is_recording or not any(layer.forgets for layer in self.layers)
+
     def activate_past_recording(self, **_: Any) -> None:
         """From now on windows keep what leaves them, so that any later token can be cropped."""
-        for layer in self.layers:
-            if layer.window is not None:
-                layer.window.start_recording(self._bounds_for(layer, self.record.bounds))
+        self.is_recording = True
+        with self._in_place():
+            for layer in self.layers:
+                if layer.window is not None:
+                    layer.window.start_recording(self._bounds_for(layer, self.record.bounds))
+
+    def deactivate_past_recording(self) -> None:
+        """Shrinks every window back to its size."""
+        self.is_recording = False
+        now = None if self.mid_forward else self.record.bounds
+        with self._in_place():
+            for layer in self.layers:
+                if layer.window is not None:
+                    layer.window.stop_recording(self._bounds_for(layer, now))
 
     def crop(self, tokens_to_remove: int) -> None:
         """crop(-n) drops the newest n tokens."""
@@ -99,6 +132,7 @@ class FewKeysCache(Cache):
             raise ValueError(f"crop takes minus the number of tokens to drop, such as -{change}, but got {change}.")
         if change == 0 or (now := self.record.bounds) is None:
             return
+        self._check_whole()
         columns = self.record.seen + change
         if columns <= 0:
             return self.reset()
@@ -107,15 +141,15 @@ class FewKeysCache(Cache):
         for layer, *bounds in changes:
             if layer.window is not None:
                 layer.window.check_crop(*bounds)
-        for layer, *bounds in changes:
-            layer.crop(*bounds)
-        self.record.crop(columns)
+        with self._in_place():
+            for layer, *bounds in changes:
+                layer.crop(*bounds)
+            self.record.crop(columns)
 
     def reset(self) -> None:
-        for layer in self.layers:
-            layer.tensors.clear()
-        self.record = TokenRecord(self.record.alignment, self.record.capacity)
-        self.mid_forward = False
+        for store in self._stores():
+            store.clear()
+        self.origin, self.dtype, self.mid_forward = Origin(), None, False
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -125,8 +159,47 @@ class FewKeysCache(Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         batch_size = self.batch_size
-        for store in self._stores():
-            store.select_rows(torch.as_tensor(indices), batch_size)
+        if batch_size == -1:
+            return
+        rows = torch.as_tensor(indices)
+        with self._in_place():
+            for store in self._stores():
+                store.select_rows(rows, batch_size)
+
+    @torch.no_grad()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes what is in use to one safetensors file, with a description of the model that filled the cache."""
+        self._check_whole()
+        if (decoder := self.origin.decoder) is None or (bounds := self.record.bounds) is None:
+            raise ValueError("This cache is empty, or its model is gone. Save it after a model has read into it.")
+        tensors = {
+            f"{n}.{name}": tensor
+            for n, store in enumerate(self._stores())
+            for name, tensor in store.in_use(bounds.stop).items()
+        }
+        write_cache_file(Path(path), tensors, {"model": describe(decoder), "is_recording": self.is_recording})
+
+    @classmethod
+    @torch.no_grad()
+    def load(cls, path: str | os.PathLike[str], model: PreTrainedModel, max_cache_len: int | None = None) -> Self:
+        """Opens a saved cache on the model's devices, if this model wrote it. `max_cache_len` makes it static."""
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"load takes the model, to compare its weights, not a {type(model).__name__}.")
+        cache = cls(model.config, max_cache_len)
+        tensors, header = read_cache_file(Path(path))
+        decoder = model.get_decoder()
+        check_same_model(header["model"], describe(decoder))
+        cache.record.check_room(max(int(tensors["0.seen"].max()), int(tensors["0.bounds"].max())))
+        stores, modules = cache._stores(), [decoder.embed_tokens, *decoder.layers]
+        for key, tensor in tensors.items():
+            n, name = key.split(".")
+            stores[int(n)].restore(name, tensor.to(_device_of(modules[int(n)])))
+        cache.origin, cache.dtype = Origin(decoder), decoder.norm.weight.dtype
+        if header["is_recording"]:
+            cache.activate_past_recording()
+        else:
+            cache.deactivate_past_recording()  # a static cache has its rings before the first compiled step
+        return cache
 
     def update(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         raise ValueError(
@@ -140,6 +213,15 @@ class FewKeysCache(Cache):
         raise ValueError(f"{type(self).__name__} cannot be offloaded. Leave cache_implementation unset.")
 
     prefetch = offload
+
+    def _check_whole(self) -> None:
+        if self.mid_forward:
+            raise ValueError("An earlier forward was interrupted while it wrote to this cache. Call cache.reset().")
+
+    def _in_place(self) -> torch.set_grad_enabled:
+        """Turns autograd off unless it follows the cache, since under it every write moves a tensor."""
+        tracked = (tensor.requires_grad for store in self._stores() for tensor in store.tensors.values())
+        return torch.set_grad_enabled(torch.is_grad_enabled() and any(tracked))
 
     def _stores(self) -> list[Store]:
         return [self.record, *self.layers]

@@ -13,7 +13,6 @@ class CacheLayer(Store):
 
     # What transformers asks of a cache's layers.
     is_sliding = False
-    is_croppable = True
     supports_early_init = False
 
     def __init__(self, config: FewKeysConfig, layer_idx: int, capacity: int | None = None, kept: bool = True) -> None:
@@ -29,6 +28,11 @@ class CacheLayer(Store):
     def is_compileable(self) -> bool:
         return self.capacity is not None
 
+    @property
+    def forgets(self) -> bool:
+        """Whether a step overwrites something that a crop cannot bring back."""
+        return self.window is not None
+
     def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
         return Keys(self.append("keys", k, layout), self.append("values", v, layout), layout)
 
@@ -40,10 +44,6 @@ class CacheLayer(Store):
         """Goes back to `then`. Entries by slot need nothing: no span reaches them until they are written again."""
         if self.window is not None:
             self.window.crop(then)
-
-    def entries_in_use(self, name: str, slots: Tensor) -> Tensor:
-        """How many of a growing tensor's entries each of its rows uses, given the rows' slots."""
-        return slots // self.units[name]
 
     def nbytes(self, slots: Tensor) -> int:
         total = 0

@@ -17,6 +17,10 @@ class IndexLayer(SparseLayer):
             if config.num_local_heads:
                 self.window = Window(self, config.at_layer("local_window_size", layer_idx))
 
+    @property
+    def forgets(self) -> bool:
+        return True  # a window, or the previous token's picks
+
     def crop(self, now: Bounds, then: Bounds) -> None:
         super().crop(now, then)
         if "picks" in self.tensors:

@@ -21,11 +21,19 @@ class TokenRecord(Store):
     @property
     def seen(self) -> int:
         """Columns of input so far, padding included."""
+        if not self.tensors:
+            return 0
         return int(self.tensors["seen"][0]) if self._seen is None else self._seen
 
     @property
     def bounds(self) -> Bounds | None:
         return Bounds(*self.tensors["bounds"].clone().split(1, 1)) if self.tensors else None
+
+    @property
+    def live(self) -> Tensor:
+        """(B, seen): the mask that the tokens were read with."""
+        stops = self.tensors["history"][:, 0, : self.seen, 1]
+        return stops.diff(prepend=stops.new_zeros(len(stops), 1)) > 0
 
     def is_fixed_step(self, length: int) -> bool:
         """Whether a forward of this length has fixed shapes, and needs nothing from the device."""
@@ -38,18 +46,17 @@ class TokenRecord(Store):
         start, stop = assign_slots(live, starts, *past, self.alignment)
         replayable = torch.compiler.is_compiling() or (live.is_cuda and torch.cuda.is_current_stream_capturing())
         if self.capacity is not None and self.is_fixed_step(length):
-            if replayable or self._seen is None:
+            if replayable:
                 self._seen = None
             else:
-                self._check_room(self._seen + 1)
+                self.check_room(self.seen + 1)
             # Only the device knows whether it is so after a replay, or after documents left gaps.
             torch._assert_async(((stop <= self.capacity) & (self.tensors["seen"] < self.capacity)).all(), _FULL)
             layout, columns = Layout(live, start, stop, past, self.capacity), self.capacity
         else:
-            self._seen = self.seen
-            self._check_history(mask[:, :-length])
-            layout, columns = Layout.measured(live, start, stop, past), self._seen + length
-            self._check_room(max(columns, layout.n_slots))
+            self.check_history(mask[:, :-length])
+            layout, columns = Layout.measured(live, start, stop, past), self.seen + length
+            self.check_room(max(columns, layout.n_slots))
         seen = self.tensors.get("seen", past.stop)
         bounds = torch.stack([start, stop], 2)
         positions = seen + torch.arange(length, device=live.device)
@@ -68,11 +75,29 @@ class TokenRecord(Store):
         self.set("seen", torch.full_like(self.tensors["seen"], columns))
         self._seen = None if self._seen is None else columns
 
-    def _check_room(self, needed: int) -> None:
+    def clear(self) -> None:
+        super().clear()
+        self._seen = None if self._seen is None else 0
+
+    def entries_in_use(self, name: str, slots: Tensor) -> Tensor:
+        return self.tensors["seen"]
+
+    def restore(self, name: str, tensor: Tensor) -> None:
+        super().restore(name, tensor)
+        if name == "seen":
+            self._seen = int(tensor[0])
+
+    def check_room_for(self, n_tokens: int) -> None:
+        """For that many more tokens of the open documents, which gaps may have pushed past the columns."""
+        if self.capacity is not None:
+            bounds = self.bounds
+            self.check_room(max(self.seen, 0 if bounds is None else int(bounds.stop.max())) + n_tokens)
+
+    def check_room(self, needed: int) -> None:
         if self.capacity is not None and needed > self.capacity:
             raise ValueError(f"{_FULL}: it holds {self.capacity} tokens and needs {needed}. Raise max_cache_len.")
 
-    def _check_history(self, mask: Tensor) -> None:
+    def check_history(self, mask: Tensor) -> None:
         if not mask.shape[1]:
             return
         if mask.shape[1] != self.seen:
@@ -80,8 +105,8 @@ class TokenRecord(Store):
                 f"attention_mask covers {mask.shape[1]} earlier tokens, but the cache has seen {self.seen}. "
                 "Pass a mask over the cached tokens followed by the new ones."
             )
-        stops = self.tensors["history"][:, 0, : self.seen, 1]
-        if not torch.equal(stops.diff(prepend=stops.new_zeros(len(stops), 1)) > 0, mask):
+        live = self.live
+        if not torch.equal(live, mask.to(live)):
             raise ValueError(
                 "attention_mask differs from the mask that the cached tokens were read with, and a cache cannot hide "
                 "or reveal them afterwards. Keep that part of the mask, or crop the cache."

@@ -16,6 +16,15 @@ class Bounds(NamedTuple):
     stop: Tensor
 
 
+def _takes_writes(tensor: Tensor) -> bool:
+    frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
+    return not (torch.is_grad_enabled() or tensor.requires_grad or frozen)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 class Store:
     """Tensors whose first dimension follows the batch. Those in `units` are (B, heads, entries, D) and grow.
 
@@ -27,6 +36,7 @@ class Store:
         self.capacity, self.kept = capacity, kept
         self.tensors: dict[str, Tensor] = {}
         self.units: dict[str, int] = {}  # slots per entry
+        self._cleared: dict[str, Tensor] = {}  # a static store's tensors from before `clear`, for their addresses
 
     def set(self, name: str, value: Tensor) -> None:
         if self.capacity is not None and name in self.tensors and self.tensors[name].shape == value.shape:
@@ -76,10 +86,34 @@ class Store:
         tensor = self.tensors[name]
         if torch.compiler.is_compiling():
             return tensor
-        frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
-        if torch.is_grad_enabled() or tensor.requires_grad or frozen:
-            return self._adopt(name, tensor.clone())
-        return tensor
+        return tensor if _takes_writes(tensor) else self._adopt(name, tensor.clone())
+
+    def clear(self) -> None:
+        if self.capacity is not None:
+            self._cleared.update(self.tensors)
+        self.tensors.clear()
+
+    def entries_in_use(self, name: str, slots: Tensor) -> Tensor:
+        """How many of a growing tensor's entries each of its rows uses, given the rows' slots."""
+        return slots // self.units[name]
+
+    def in_use(self, slots: Tensor) -> dict[str, Tensor]:
+        """Copies on the CPU, without spare capacity or what cropped tokens left in it."""
+        copies = {}
+        for name, tensor in self.tensors.items():
+            if name in self.units:
+                counts = self.entries_in_use(name, slots).cpu().view(-1, 1, 1, 1)
+                length = int(counts.max())
+                tensor = tensor[:, :, :length].cpu().masked_fill(torch.arange(length)[:, None] >= counts, 0)
+            copies[name] = tensor.cpu().contiguous()
+        return copies
+
+    def restore(self, name: str, tensor: Tensor) -> None:
+        """Takes back one of the tensors that `in_use` gave."""
+        if name in self.units:
+            self.write_run(name, tensor, 0)
+        else:
+            self.set(name, tensor)
 
     def select_rows(self, rows: Tensor, batch_size: int) -> None:
         for name, tensor in self.tensors.items():
@@ -92,6 +126,9 @@ class Store:
 
     def _adopt(self, name: str, tensor: Tensor) -> Tensor:
         if self.capacity is not None:
+            old = self._cleared.pop(name, None)
+            if old is not None and _takes_writes(old) and _form(old) == _form(tensor):
+                tensor = old.copy_(tensor)
             torch._dynamo.mark_static_address(tensor)
         self.tensors[name] = tensor
         return tensor

@@ -41,10 +41,9 @@ class Window:
         store = self.store
         if not self.is_ring:
             seen = Keys(store.append("window_keys", k, layout), store.append("window_values", v, layout), layout)
-            if self.recording or not store.kept or (store.capacity or layout.n_slots) <= self.size:
+            if not self._outgrown(layout.n_slots):
                 return seen
-            del store.tensors["window_keys"], store.tensors["window_values"]
-            self._fill_ring(seen, layout)
+            self._fold(seen, layout)
         elif k.shape[2] == 1 and not ordered:
             seen = self._step(k, v, layout)
         else:
@@ -72,6 +71,13 @@ class Window:
                 held = take(self.store.tensors.pop(f"ring_{part}"), self._in_order(now))
                 self.store.write(f"window_{part}", held, now.start + index, index >= 0, length)
 
+    def stop_recording(self, now: Bounds | None) -> None:
+        self.recording = False
+        if now is not None and not self.is_ring and self._outgrown(n_slots := int(now.stop.max())):
+            newest, held = Layout(now.stop > 0, *now, now, n_slots), self.store.tensors
+            self._fold(Keys(held["window_keys"], held["window_values"], newest), newest)
+            self._note_forgotten(newest)
+
     def check_crop(self, now: Bounds, then: Bounds) -> None:
         if (held_from := self.store.tensors.get("held_from")) is None:
             return
@@ -86,6 +92,13 @@ class Window:
     def crop(self, then: Bounds) -> None:
         if "held_from" in self.store.tensors:
             self.store.set("held_from", self.store.tensors["held_from"] * (then.stop > 0))
+
+    def _outgrown(self, n_slots: int) -> bool:
+        return not self.recording and self.store.kept and (self.store.capacity or n_slots) > self.size
+
+    def _fold(self, seen: Keys, layout: Layout) -> None:
+        del self.store.tensors["window_keys"], self.store.tensors["window_values"]
+        self._fill_ring(seen, layout)
 
     def _ring_position(self, index: Tensor) -> Tensor:
         return torch.where(index < self.sinks, index, self.sinks + (index - self.sinks) % self.window)

@@ -1,9 +1,8 @@
-"""The language-model head, and what `generate` needs to use our caches."""
+"""The language-model head."""
 
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -11,10 +10,11 @@ from ..cache.base import FewKeysCache
 from ..compat import CACHE_NAME
 from ..configuration.base import FewKeysConfig
 from .backbone import FewKeysModel, FewKeysPreTrainedModel
+from .generation import FewKeysGenerationMixin
 from .inputs import live_tokens, next_token_targets
 
 
-class FewKeysForCausalLM(FewKeysPreTrainedModel, GenerationMixin):
+class FewKeysForCausalLM(FewKeysPreTrainedModel, FewKeysGenerationMixin):
     model_class: ClassVar[type[FewKeysModel]]
 
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -69,32 +69,3 @@ class FewKeysForCausalLM(FewKeysPreTrainedModel, GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """The result of a forward. A mechanism with a loss of its own adds it here."""
         return CausalLMOutputWithPast(**fields)
-
-    def _prepare_cache_for_generation(
-        self,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        generation_mode: object,
-        batch_size: int,
-        max_cache_length: int,
-    ) -> None:
-        if model_kwargs.get(CACHE_NAME) is not None or generation_config.use_cache is False:
-            super()._prepare_cache_for_generation(
-                generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
-            )
-            return
-        kind = generation_config.cache_implementation
-        if kind not in (None, "dynamic", "static"):
-            raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
-        capacity = max(max_cache_length, getattr(generation_config, "max_cache_len", None) or 0)
-        model_kwargs[CACHE_NAME] = cache = self.cache_class(self.config, capacity if kind == "static" else None)
-        if generation_config.is_assistant:
-            cache.activate_past_recording()
-
-    @staticmethod
-    def create_masks_for_generate(inputs_embeds: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor | None:
-        """Under a static cache, only the new tokens' mask: its shape then stays the same from step to step."""
-        if attention_mask is None:
-            return None
-        new = attention_mask[:, -inputs_embeds.shape[1] :]
-        return new.new_empty(new.shape).copy_(new)
