@@ -20,7 +20,7 @@ from .routing import balance_loss, best_heads, head_mask, regret_loss, route_in_
 
 
 class MoSRAHAttention(nn.Module):
-    """Shares, for the layers so far, each token's auxiliary loss (B, T) and the heads' loads (layers, L)."""
+    """Shares, for the layers so far, each token's auxiliary loss (B, T), the heads' loads, and the routers' logits."""
 
     def __init__(self, config: MoSRAHConfig, layer_idx: int) -> None:
         super().__init__()
@@ -45,7 +45,9 @@ class MoSRAHAttention(nn.Module):
             return (out,)
         loss = (regret_loss if balanced else balance_loss)(logits.softmax(2), routed, count, layout) * layout.live
         load = routed.sum((0, 1))[None]
-        return (out, shared[0] + loss, torch.cat([shared[1], load])) if shared else (out, loss, load)
+        if shared:
+            loss, load = shared[0] + loss, torch.cat([shared[1], load])
+        return out, loss, load, *shared[2:], logits
 
     def _attend(self, x: Tensor, heads: Tensor, routed: Tensor, step: Step) -> Tensor:
         """Packs the tokens by head, runs the heads, and returns each token's K outputs: (B, T, K, d)."""
@@ -82,6 +84,7 @@ def _rows(x: Tensor, index: Tensor) -> Tensor:
 class MoSRAHModelOutput(BaseModelOutputWithPast):
     token_aux_loss: Tensor | None = None  # (B, T): the loss of each token's document, averaged over the layers
     head_load: Tensor | None = None  # (layers, L): the tokens that each head received
+    router_logits: tuple[Tensor, ...] | None = None  # (B * T, L) per layer
 
 
 @dataclass
@@ -96,6 +99,7 @@ class MoSRAHModel(FewKeysModel):
     def build_output(self, shared: list[Any], **fields: Any) -> MoSRAHModelOutput:
         if shared:
             fields.update(token_aux_loss=shared[0] / len(self.layers), head_load=shared[1])
+            fields.update(router_logits=tuple(logits.flatten(0, 1) for logits in shared[2:]))
         return MoSRAHModelOutput(**fields)
 
 

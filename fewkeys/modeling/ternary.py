@@ -76,7 +76,7 @@ class TernaryLinear(nn.Linear):
 
 
 class RefusesTernaryMerges(nn.Module):
-    """For the parent of ternary layers. PEFT takes them for plain ones, and would add to a weight that is then rounded."""
+    """The parent of ternary layers. PEFT takes them for plain ones, and would add to a weight that gets rounded."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         adapts_output = not hasattr(value, "parameter_name")  # an adapter on the weight is rounded with it all along
