@@ -12,12 +12,14 @@ from .configuration.memory_sparse import MemorySparseConfig
 from .configuration.mosrah import MoSRAHConfig
 from .configuration.nsa import NSAConfig
 from .conversion import convert
+from .lora import lora_config
 from .modeling.ensemble import BottleneckedEnsembleAttention
 from .modeling.growing_memory import GrowingMemoryAttention, GrowingMemoryForCausalLM, GrowingMemoryModel
 from .modeling.memory_sparse import MemorySparseAttention, MemorySparseForCausalLM, MemorySparseModel
 from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
 from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
 from .registration import register
+from .routing_log import log_routing
 
 __all__ = [
     "BottleneckedEnsembleAttention",
@@ -42,6 +44,8 @@ __all__ = [
     "NSAForCausalLM",
     "NSAModel",
     "convert",
+    "log_routing",
+    "lora_config",
 ]
 
 register()
