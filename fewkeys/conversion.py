@@ -66,6 +66,7 @@ def convert(
     wanted = None if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
     loaded = load_whole(source, dtype=wanted or "auto") if given is None else given
     config.dtype, config.name_or_path = wanted or loaded.dtype, loaded.config.name_or_path
+    config.card_metadata = source_metadata(config.name_or_path) | (config.card_metadata or {})
     model = _with_weights(config, loaded, copy_weights=given is not None)
     model.generation_config = copy.deepcopy(loaded.generation_config)
     return model.eval()

@@ -1,10 +1,12 @@
-"""The settings under which pretrained weights work without training. Stock and converted models share them."""
+"""What stock and converted models share: loading, and the settings under which weights work without training."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
 
 from .configuration.base import FewKeysConfig
 from .configuration.memory_sparse import MemorySparseConfig
@@ -25,20 +27,40 @@ PRETRAINED_DEFAULTS: dict[str, dict[str, Any]] = {
 _CONFIGS: dict[str, type[FewKeysConfig]] = {"nsa": NSAConfig, "memory_sparse": MemorySparseConfig}
 
 
+def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    """`from_pretrained`, but weights that the checkpoint lacks are an error instead of random."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
+    )
+    if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+        raise ValueError(f"{source} lacks weights that its config calls for, such as {min(lacking)}.")
+    return model
+
+
+def real_window(window: int | None, source: PreTrainedConfig) -> int | None:
+    """Some checkpoints spell full attention as a window that no input outgrows."""
+    positions = getattr(source, "max_position_embeddings", None)
+    return None if window and positions and window >= positions else window
+
+
 def source_windows(source: PreTrainedConfig) -> list[int | None] | None:
     """Each layer's own sliding window, or None if the source has no sliding layer."""
-    window = getattr(source, "sliding_window", None)
+    window = real_window(getattr(source, "sliding_window", None), source)
     kinds = getattr(source, "layer_types", None) or ["sliding_attention"] * source.num_hidden_layers
     windows = [window if kind == "sliding_attention" else None for kind in kinds]
     return windows if any(windows) else None
 
 
-def pretrained_config(
-    mechanism: str, source: PreTrainedConfig, backbone: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> FewKeysConfig:
+def warn_if_all_sliding(windows: list[int | None] | None) -> None:
+    if windows and all(windows):
+        logging.get_logger("transformers").warning_once(
+            "Every layer of this model has a sliding window of its own and keeps it, so fewkeys makes none sparser."
+        )
+
+
+def pretrained_config(mechanism: str, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> FewKeysConfig:
     config_class = _CONFIGS[mechanism]
     if unknown := overrides.keys() - {field.name for field in fields(config_class)}:
-        own = ", ".join(config_class.__annotations__)
+        own = ", ".join(name for name in config_class.__annotations__ if name != "model_type")
         raise ValueError(f"{mechanism} has no setting {', '.join(sorted(unknown))}. Its own are: {own}.")
-    defaults = {**backbone, "dense_windows": source_windows(source), **PRETRAINED_DEFAULTS[mechanism]}
-    return config_class(**{**defaults, **overrides})
+    return config_class(**{**backbone, **PRETRAINED_DEFAULTS[mechanism], **overrides})

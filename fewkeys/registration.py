@@ -17,8 +17,9 @@ from .modeling.growing_memory import GrowingMemoryForCausalLM
 from .modeling.memory_sparse import MemorySparseForCausalLM
 from .modeling.mosrah import MoSRAHForCausalLM
 from .modeling.nsa import NSAForCausalLM
-from .stock.attention import check_stock_model, stock_attention
+from .stock.attention import stock_attention
 from .stock.mask import stock_mask
+from .stock.support import check_model
 
 MODELS: dict[str, type[FewKeysForCausalLM]] = {
     model.config_class.mechanism: model
@@ -43,7 +44,7 @@ def _check_our_names_at_load() -> None:
     @functools.wraps(vet)
     def vet_ours_too(self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention in MODELS:
-            check_stock_model(str(requested_attention), self)
+            check_model(str(requested_attention), self)
         return vet(self, requested_attention, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = vet_ours_too

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ..ops.layout import Layout, document_starts
 from ..ops.types import Memo, Span
+from ..pretrained import real_window
+from .support import refusal
 
 
 class StockMask(Memo):
@@ -27,6 +30,10 @@ class StockMask(Memo):
     def contiguous(self) -> "StockMask":
         return self
 
+    @property
+    def dtype(self) -> torch.dtype:
+        raise _custom_mask()  # only a layer that goes on to edit its mask asks
+
     def layout(self, alignment: int, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Layout:
         """The layout of all the keys."""
 
@@ -34,6 +41,8 @@ class StockMask(Memo):
             n_past = self.live.shape[1] - self.length
             positions = position_ids if position_ids is not None and position_ids.ndim == 2 else None
             starts = document_starts(self.live[:, n_past:], positions, cu_seq_lens)
+            if starts is None and not n_past and self.window != 1:  # some families pass their layers no positions
+                starts = self.live & ~self._shows(self._queries() - 1)
             if starts is not None:
                 starts = torch.cat([self._past_start(positions, n_past), starts], 1)
             layout = Layout.without_past(self.live, starts, alignment)
@@ -62,28 +71,29 @@ class StockMask(Memo):
         position = positions.expand(len(past), -1).gather(1, first_live)
         return past & (past.flip(1).cumsum(1).flip(1) == position)
 
+    def _queries(self) -> Tensor:
+        """(B, T): the queries' columns."""
+        batch, n_keys = self.live.shape
+        return torch.arange(n_keys - self.length, n_keys, device=self.live.device).expand(batch, -1)
+
+    def _shows(self, keys: Tensor) -> Tensor:
+        """Whether the model's own mask lets each query see one key, given by its column in `keys` (B, T)."""
+        batch, n_keys = self.live.shape
+        rows = torch.arange(batch, device=keys.device)[:, None].expand_as(keys)
+        return self.rule(rows, rows * 0, self._queries() + self.kv_offset, keys.clamp(0, n_keys - 1) + self.kv_offset)
+
     def _check_rule(self, layout: Layout) -> None:
         """Probes the model's own mask at the edges of what we take each query to see."""
-        batch, n_keys = self.live.shape
-        columns = torch.arange(n_keys, device=self.live.device)
-        queries = columns[-self.length :].expand(batch, -1)
-        oldest = (layout.opens_document * columns).cummax(1).values[:, -self.length :]
-        oldest = torch.maximum(oldest, queries - (self.window or n_keys) + 1)
-        rows = torch.arange(batch, device=columns.device)[:, None].expand_as(queries)
-
-        def shown(keys: Tensor) -> Tensor:
-            return self.rule(rows, rows * 0, queries + self.kv_offset, keys.clamp(0, n_keys - 1) + self.kv_offset)
-
-        agrees = shown(oldest) & shown(queries) & ~(shown(queries + 1) & (queries + 1 < n_keys))
+        queries, n_keys = self._queries(), self.live.shape[1]
+        opens = layout.opens_document * torch.arange(n_keys, device=queries.device)
+        oldest = torch.maximum(opens.cummax(1).values[:, -self.length :], queries - (self.window or n_keys) + 1)
+        agrees = self._shows(oldest) & self._shows(queries) & ~(self._shows(queries + 1) & (queries + 1 < n_keys))
         if not (agrees | ~self.live[:, -self.length :]).all():
             raise _custom_mask()
 
 
 def _custom_mask() -> ValueError:
-    return ValueError(
-        "This model masks attention by a rule other than causal, sliding or packed with positions from 0 (chunks or "
-        'bidirectional parts, say), which sparse attention cannot keep. Use attn_implementation="sdpa".'
-    )
+    return refusal("masks attention by a rule other than causal, sliding, or packed with positions from 0")
 
 
 @torch.compiler.disable
@@ -91,6 +101,7 @@ def stock_mask(
     batch_size: int,
     q_length: int,
     mask_function: Callable[..., Tensor],
+    config: PreTrainedConfig,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     attention_mask: Any = None,
@@ -113,4 +124,4 @@ def stock_mask(
         )
     else:
         live = attention_mask[:, kv_offset:stop]
-    return StockMask(live, q_length, int(kv_offset), local_size, mask_function)
+    return StockMask(live, q_length, int(kv_offset), real_window(local_size, config), mask_function)
