@@ -1,0 +1,100 @@
+"""Continue a text with sparse attention, and time that beside stock attention."""
+
+import argparse
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TextStreamer
+from transformers.utils import logging
+
+from .loading import Checkpoint
+from .options import add_model_arguments, count, file_text
+from .timing import Timing, time_generation
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    prompt.add_argument("--prompt-file", dest="prompt", type=file_text, metavar="FILE", help="the same, from UTF-8")
+    parser.add_argument("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
+    parser.add_argument("--max-prompt-tokens", type=count, metavar="N", help="default: as many as fit the model")
+    parser.add_argument(
+        "--keep", choices=["first", "last"], default="first", help="which tokens of a longer prompt; default: first"
+    )
+    parser.add_argument("--temperature", type=float, help="0 is greedy; default: the model's generation config")
+    parser.add_argument("--no-compare", action="store_true", help="leave out the run with stock attention")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    checkpoint = Checkpoint(arguments)
+    tokenizer = checkpoint.tokenizer()
+    options = _sampling(arguments.temperature)
+    prompt, extent = _prompt_tokens(arguments, tokenizer, checkpoint.config.get_text_config())
+
+    model = checkpoint.sparse_model()
+    _note(f"Reading {extent} with {checkpoint.mechanism} ({type(model).__name__}, {model.dtype}, {model.device}).")
+    _note(f"The prompt ends: {tokenizer.decode(prompt[0, -40:])!r}\n")
+    display = TextStreamer(tokenizer, skip_special_tokens=True)
+    ours = time_generation(model, prompt, display, max_new_tokens=arguments.max_new_tokens, **options)
+    timings = {checkpoint.mechanism: ours}
+    del model  # so that only one model has to fit
+
+    if checkpoint.is_stock and not arguments.no_compare:
+        _note("\nTiming stock attention on the same prompt.")
+        model = checkpoint.stock_model()
+        timings[f"stock {model.config._attn_implementation}"] = time_generation(
+            model, prompt, min_new_tokens=ours.new_tokens, max_new_tokens=ours.new_tokens, **options
+        )
+    _note(f"\n{prompt.shape[1]:,} prompt tokens, {ours.new_tokens:,} new\n{_table(timings)}")
+
+
+def _note(text: str) -> None:
+    """Standard output carries the continuation alone."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def _sampling(temperature: float | None) -> dict[str, Any]:
+    if temperature is None:
+        return {}
+    if not 0 <= temperature < float("inf"):
+        raise ValueError(f"--temperature must be 0 or more, but is {temperature}.")
+    return {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+
+
+def _prompt_tokens(
+    arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, config: Any
+) -> tuple[Tensor, str]:
+    """The tokens (1, T) that fit, and words for how much of the prompt they are."""
+    limit, reason = arguments.max_prompt_tokens, "--max-prompt-tokens"
+    if positions := getattr(config, "max_position_embeddings", None):
+        room = positions - arguments.max_new_tokens
+        fit = f"the model has {positions:,} positions, and --max-new-tokens takes {arguments.max_new_tokens:,}"
+        if room < (limit or 1):
+            raise ValueError(f"There is no room for {f'{limit:,} prompt tokens' if limit else 'a prompt'}: {fit}.")
+        if limit is None:
+            limit, reason = room, fit
+    if not arguments.prompt:
+        raise ValueError("The prompt is empty.")
+    tokens = tokenizer(arguments.prompt, verbose=False).input_ids
+    extent = f"all {len(tokens):,} tokens"
+    if limit and len(tokens) > limit:
+        extent = f"only the {arguments.keep} {limit:,} of {len(tokens):,} tokens ({reason})"
+        tokenizer.truncation_side = "right" if arguments.keep == "first" else "left"  # either way, BOS stays
+        tokens = tokenizer(arguments.prompt, truncation=True, max_length=limit).input_ids
+    if not tokens or max(tokens) >= config.vocab_size:
+        raise ValueError(
+            "The tokenizer gives this prompt no tokens, or tokens that the model lacks. Check --tokenizer."
+        )
+    return torch.tensor([tokens]), extent
+
+
+def _table(timings: dict[str, Timing]) -> str:
+    rows = [("", "prefill s", "decode tokens/s", "cache MiB")]
+    for name, (_, prefill, rate, cache_bytes) in timings.items():
+        rows.append((name, f"{prefill:.3f}", f"{rate:.1f}" if rate else "-", f"{cache_bytes / 2**20:.2f}"))
+    return "\n".join("{:<15}{:>10}{:>18}{:>12}".format(*row) for row in rows)

@@ -1,0 +1,51 @@
+"""Opens the model that the arguments name, by whichever route serves it."""
+
+import argparse
+from pathlib import Path
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from ..configuration.base import FewKeysConfig
+from ..conversion import convert, obstacle_to_conversion
+from ..pretrained import load_whole
+
+
+class Checkpoint:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.name, self.device, self.fields = arguments.model, arguments.device, dict(arguments.fields)
+        self.tokenizer_name = arguments.tokenizer or self.name
+        self.dtype = arguments.dtype or ("float32" if self.device.type == "cpu" else "auto")
+        if Path(self.name).is_file() or (self.name.startswith(("/", ".")) and not Path(self.name).is_dir()):
+            raise ValueError(f"{self.name} is not a folder. MODEL is a Hub id, or a folder that holds config.json.")
+        self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        self.is_stock = not isinstance(self.config, FewKeysConfig)
+        self.mechanism = arguments.attention or ("nsa" if self.is_stock else self.config.mechanism)
+        if taken := self.fields.keys() & {"source", "mechanism", "data", "dtype"}:  # convert's own parameters
+            raise ValueError(f"--set cannot change {min(taken)}. MODEL, --attention and --dtype choose what runs.")
+        if self.fields and not self.is_stock:
+            raise ValueError(f"{self.name} is a fewkeys model, and runs with its saved settings. Leave out --set.")
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        lacking = f"Found no usable tokenizer in {self.tokenizer_name}. Save one there, or name one with --tokenizer."
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_name, trust_remote_code=False)
+        except ValueError as error:
+            raise ValueError(f"{lacking} ({error})") from error
+        # Without files, transformers builds some families' tokenizers with only their special tokens.
+        if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
+            raise ValueError(lacking)
+        return tokenizer
+
+    def sparse_model(self) -> PreTrainedModel:
+        if self.is_stock and not obstacle_to_conversion(self.config):
+            return convert(self.name, self.mechanism, dtype=self.dtype, **self.fields).to(self.device)
+        config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        if self.fields:
+            config.get_text_config().fewkeys = self.fields
+        return load_whole(self.name, config=config, dtype=self.dtype, attn_implementation=self.mechanism).to(
+            self.device
+        )
+
+    def stock_model(self) -> PreTrainedModel:
+        """With transformers' default attention, which is SDPA wherever the family has it."""
+        return load_whole(self.name, dtype=self.dtype).to(self.device)
