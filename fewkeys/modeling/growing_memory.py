@@ -11,6 +11,7 @@ from transformers import initialization as init
 from ..cache.growing_memory import GrowingMemoryCache, GrowingMemoryLayer
 from ..configuration.growing_memory import GrowingMemoryConfig
 from ..ops.primitives import Primitives
+from ..ops.types import Blocks, Span
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
@@ -65,8 +66,11 @@ class GrowingMemoryAttention(Attention):
 
     def _read(self, ops: Primitives, q: Tensor, memory: tuple[Tensor, ...]) -> Tensor:
         """Each token attends to its own slot of every earlier set."""
-        k, v = memory[0][:, :, :, : self.n_slots], memory[-1][:, :, :, : self.n_slots]
-        return ops.own_keys(q, k, v)
+        batch, _, length, n_written, _ = memory[0].shape
+        tokens = torch.arange(length, device=q.device, dtype=torch.int32)[None]
+        span = Span(tokens * n_written, tokens * n_written + self.n_slots)
+        own = Blocks(tokens[..., None].expand(batch, 1, -1, -1), n_written)
+        return ops.blocks(q, memory[0].flatten(2, 3), memory[-1].flatten(2, 3), span, own).out
 
 
 class GrowingMemoryModel(FewKeysModel):

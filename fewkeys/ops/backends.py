@@ -85,7 +85,7 @@ class _Attend(torch.autograd.Function):
 
 
 # Compiled code sees each primitive as one operator. A checkpoint's copy of this file registers its own.
-_NAMESPACE = re.sub(r"\W", "_", __name__)
+_NAMESPACE = re.sub(r"\W", "_", __name__, flags=re.ASCII)
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::attend", mutates_args=())
@@ -95,6 +95,7 @@ def _attend_op(
     v: Tensor,
     lo: Tensor,
     hi: Tensor,
+    width: int,
     scale: float,
     ids: Tensor | None,
     size: int,
@@ -102,7 +103,7 @@ def _attend_op(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     blocks = None if ids is None else Blocks(ids, size)
-    reading = Reading(Span(lo, hi), scale, only=None if skips else blocks, skip=blocks if skips else None)
+    reading = Reading(Span(lo, hi, width=width), scale, only=None if skips else blocks, skip=blocks if skips else None)
     out, lse = _load(backend).attend(q, k, v, reading)
     return out.contiguous(), lse.contiguous()
 
@@ -147,7 +148,9 @@ def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Readin
         return _load(backend).attend(q, k, v, reading)
     span, blocks = reading.span, reading.only if reading.skip is None else reading.skip
     ids, size = (None, 1) if blocks is None else blocks
-    return Partial(*_attend_op(q, k, v, span.lo, span.hi, reading.scale, ids, size, reading.skip is not None, backend))
+    return Partial(
+        *_attend_op(q, k, v, span.lo, span.hi, span.width, reading.scale, ids, size, reading.skip is not None, backend)
+    )
 
 
 def select_sparse(backend: str, voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:

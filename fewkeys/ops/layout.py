@@ -99,13 +99,16 @@ class Layout(Memo):
                 lo = torch.maximum(lo, self.stop - window)
             hi = torch.where(self.live, self.stop - skip, 0)
             whole = (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
-            return Span(lo // unit, hi // unit, causal=whole and self.plain and self.fresh)
+            return Span(
+                lo // unit, hi // unit, whole and self.plain and self.fresh, min(window or self.n_slots, self.n_slots)
+            )
 
         return self.once(("span", window, skip, unit, sinks), build)
 
     def sink_span(self, sinks: int) -> Span:
         return self.once(
-            ("sinks", sinks), lambda: Span(self.start, torch.minimum(self.stop, self.start + sinks) * self.live)
+            ("sinks", sinks),
+            lambda: Span(self.start, torch.minimum(self.stop, self.start + sinks) * self.live, width=sinks),
         )
 
     def reframed(self, start: Tensor, stop: Tensor, n_slots: int) -> "Layout":

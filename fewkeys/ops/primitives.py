@@ -10,7 +10,7 @@ from torch import Tensor
 from .backends import attend_sparse, resolve_backend, select_sparse
 from .eager import attend_eager, select_eager
 from .layout import Layout
-from .types import Ballot, Blocks, Partial, Reading, Span, Voters, wide
+from .types import Ballot, Blocks, Partial, Reading, Span, Voters
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
@@ -48,13 +48,6 @@ class Primitives:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
         return self.band(q, k, v, span).out
 
-    def own_keys(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention of each query over a few keys and values of its own, which are (B, Hkv, T, n, D)."""
-        grouped = q.unflatten(1, (k.shape[1], -1)).transpose(2, 3)  # (B, Hkv, T, G, D)
-        weights = ((grouped @ k.mT).to(wide(q.dtype)) * self.scale).softmax(-1)
-        return (weights.to(v.dtype) @ v).transpose(2, 3).flatten(1, 2)
-
-    @torch.no_grad()
     def select(self, voters: list[Voters], ballot: Ballot) -> Tensor:
         """(B, lists, T, n <= count): the best candidates in no set order, ties to the earlier, -1 where too few."""
         q, k = voters[-1].q, voters[-1].k
@@ -64,13 +57,17 @@ class Primitives:
             return torch.where(ballot.candidates.covers(ids), ids, -1).expand(
                 len(q), ballot.lists or q.shape[1], -1, -1
             )
-        with _without_autocast(q):
+        with torch.no_grad(), _without_autocast(q):  # torch.compile cannot follow no_grad as a decorator here
             if self.backend == "eager":
                 return select_eager(voters, ballot, self.scale)
             return select_sparse(self.backend, voters, ballot, self.scale)
 
     def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""
+        if self.backend == "triton" and not torch.compiler.is_compiling():  # a compiler fuses the lines below itself
+            from .kernels.mix import mix_triton
+
+            return mix_triton(list(outputs), weights)
         weights = weights.to(outputs[0].dtype)[..., None]
         total = outputs[0] * weights[0]
         for n in range(1, len(outputs)):

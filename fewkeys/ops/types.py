@@ -37,13 +37,13 @@ class Span(Memo):
     """Query t of row b sees the keys lo[b, t] <= j < hi[b, t].
 
     The bounds are (B, T), or (1, T) where all rows agree. Among the queries that see anything, neither falls along a
-    row. `causal` promises lo = 0 and hi = t + 1.
+    row. `causal` promises lo = 0 and hi = t + 1. `width` is about the most that a query sees, and only guides tiling.
     """
 
-    def __init__(self, lo: Tensor, hi: Tensor, causal: bool = False) -> None:
+    def __init__(self, lo: Tensor, hi: Tensor, causal: bool = False, width: int = 2**30) -> None:
         super().__init__()
         self.lo, self.hi = (bound.to(torch.int32).contiguous() for bound in torch.broadcast_tensors(lo, hi))
-        self.causal = causal
+        self.causal, self.width = causal, width
 
     def covers(self, keys: Tensor) -> Tensor:
         """Which of `keys`, broadcastable to (B, heads, T, n), each query sees."""
@@ -51,6 +51,8 @@ class Span(Memo):
 
     def part(self, rows: slice, queries: slice) -> "Span":
         rows = rows if len(self.lo) > 1 else slice(None)
+        if self.lo[rows, queries].shape == self.lo.shape:
+            return self
         return Span(self.lo[rows, queries], self.hi[rows, queries])
 
 
@@ -59,6 +61,11 @@ class Blocks(NamedTuple):
 
     ids: Tensor  # (B, lists, T, n) int32, negative where unused; a list serves H / lists neighbouring heads
     size: int
+
+    def are_shared(self, n_keys: int) -> bool:
+        """Whether enough queries list an average block to make it pay to work block by block."""
+        length, n_listed = self.ids.shape[2:]
+        return self.size <= n_keys and length >= 32 and length * n_listed * self.size >= 8 * n_keys
 
 
 class Partial(NamedTuple):

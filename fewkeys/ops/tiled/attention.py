@@ -14,9 +14,7 @@ from .by_query import attend_by_query, attend_by_query_backward
 def _tiling(q: Tensor, k: Tensor, reading: Reading) -> tuple[Callable[..., None], Callable[..., None]]:
     if reading.only is None:
         return attend_band, attend_band_backward
-    ids, size = reading.only
-    queries_per_block = q.shape[2] * ids.shape[3] * size / k.shape[2]
-    if 8 <= size <= k.shape[2] and q.shape[2] >= 32 and queries_per_block >= 8:
+    if reading.only.size >= 8 and reading.only.are_shared(k.shape[2]):
         return attend_by_block, attend_by_block_backward
     return attend_by_query, attend_by_query_backward
 

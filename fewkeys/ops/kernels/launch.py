@@ -1,0 +1,108 @@
+"""Tile sizes, and how work is cut up to fill the device and to bound scratch memory."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ..types import Span
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+SCRATCH_BYTES = 2**30
+
+
+class Device(NamedTuple):
+    processors: int
+    shared_memory: int
+
+
+class Tile(NamedTuple):
+    rows: int  # queries times the heads of a group
+    keys: int
+    warps: int
+    stages: int
+
+    def options(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages}
+
+
+# Tuned on an H100, for 16-bit heads of size 128.
+_HOPPER = {
+    "band": Tile(128, 128, 8, 3),
+    "narrow band": Tile(128, 64, 8, 3),
+    "band dq": Tile(128, 64, 8, 3),
+    "band dkv": Tile(64, 128, 8, 3),
+    "by block": Tile(64, 64, 4, 3),
+    "by block backward": Tile(64, 64, 4, 2),
+    "by query": Tile(16, 64, 4, 2),
+    "by query backward": Tile(16, 32, 4, 2),
+    "step": Tile(16, 64, 4, 3),
+    "scores": Tile(128, 128, 8, 3),
+}
+
+
+@functools.cache
+def device_of(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(processors=4, shared_memory=99 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    return Device(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def padded(size: int) -> int:
+    """The smallest side of a matrix product that holds `size`."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def tile_for(kernel: str, q: Tensor) -> Tile:
+    """The H100's tile, shrunk for wider heads and for cards with less shared memory."""
+    tile, vector_bytes = _HOPPER[kernel], padded(q.shape[3]) * q.element_size()
+    if q.element_size() == 4:  # no tensor cores, so small tiles do as well and compile much faster
+        return Tile(min(tile.rows, 32 if vector_bytes <= 512 else 16), 32 if vector_bytes <= 256 else 16, 4, 1)
+    if device_of(q.device).shared_memory > 200 * 1024 and vector_bytes <= 256:
+        return tile
+    side = 64 if vector_bytes <= 256 else 32
+    return Tile(min(tile.rows, side), min(tile.keys, side), 4, 2)
+
+
+def splits_for(programs: int, steps: int, device: torch.device, waves: int = 2, most: int = 64) -> int:
+    """Into how many parts to cut each program's loop of `steps`, so that few programs still fill the device."""
+    return max(1, min(waves * device_of(device).processors // programs, steps // 2, most))
+
+
+def pieces(batch: int, length: int, bytes_per_query: int) -> Iterator[tuple[slice, slice]]:
+    """Rows and queries whose scratch fits: several whole rows, or part of one."""
+    queries = max(SCRATCH_BYTES // bytes_per_query, 1)
+    queries -= queries % 128 if queries > 128 else 0
+    rows, queries = max(queries // length, 1), min(queries, length)
+    for row, first in itertools.product(range(0, batch, rows), range(0, length, queries)):
+        yield slice(row, min(row + rows, batch)), slice(first, min(first + queries, length))
+
+
+def strided(*tensors: Tensor) -> list[Any]:
+    """Each (B, heads, n, D) tensor followed by its first three strides."""
+    dense = [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
+    # The stride of a dimension of one is arbitrary, and would only cause compilations.
+    return [part for x in dense for part in (x, tuple(x.stride(n) * (x.shape[n] > 1) for n in range(3)))]
+
+
+def bounds(span: Span) -> tuple[Tensor, Tensor, int]:
+    """A span's bounds, and the step from one row of them to the next."""
+    return span.lo, span.hi, span.lo.shape[1] * (len(span.lo) > 1)
+
+
+def token_major(x: Tensor) -> Tensor:
+    """(B, H, T, ...) as contiguous (B, T, H, ...): how the kernels store all that has one entry per query head."""
+    return x.transpose(1, 2).contiguous()
+
+
+def head_sizes(q: Tensor) -> dict[str, int]:
+    return {"D": q.shape[3], "WIDE_D": padded(q.shape[3])}

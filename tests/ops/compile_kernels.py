@@ -1,0 +1,57 @@
+"""Runs the launchers without a GPU, compiling each kernel instead of launching it, and prints what each one needs.
+
+Usage: python -m tests.ops.compile_kernels CAPABILITY SHARED_MEMORY HEAD_SIZE
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fewkeys.ops.kernels import launch
+from fewkeys.ops.kernels.attention import attend_triton, attend_triton_backward
+from fewkeys.ops.kernels.mix import mix_triton
+from fewkeys.ops.kernels.selection import select_triton
+from fewkeys.ops.types import Ballot, Blocks, Reading, Span, Voters
+
+
+class AbsentGPU:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def call_every_kernel(head_size):
+    q, k = (torch.zeros(1, heads, 4096, head_size, dtype=torch.bfloat16) for heads in (8, 2))
+    span = Span(torch.zeros(1, 1), torch.arange(1, 4097)[None])
+    ids = torch.zeros(1, 2, 4096, 16, dtype=torch.int32)
+    for blocks in (None, Blocks(ids, 64), Blocks(ids, 1)):
+        reading = Reading(span, 1.0, only=blocks)
+        result = attend_triton(q, k, k, reading)
+        attend_triton_backward(q, k, k, reading, result, result)
+    attend_triton(q[:, :, :1], k, k, Reading(span.part(slice(1), slice(1)), 1.0, skip=Blocks(ids[:, :, :1], 4)))
+    select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 13, lists=2, pool=4), 1.0)
+    select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 16, lists=1), 1.0)
+    mix_triton([q, q], torch.ones(2, 1, 1, 1))
+
+
+def main(capability, shared_memory, head_size):
+    triton.runtime.driver.set_active(AbsentGPU(capability))
+    launch.device_of = lambda _: launch.Device(132, shared_memory)
+    needs, run = {}, JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        compiled = run(kernel, *args, warmup=True, **kwargs)
+        assert compiled.asm["cubin"]
+        needs[compiled.name] = max(needs.get(compiled.name, 0), compiled.metadata.shared)
+
+    JITFunction.run = compile_only
+    call_every_kernel(head_size)
+    print(json.dumps(needs))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,69 @@
+"""The sparse back ends pick what the eager one picks."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fewkeys.ops.primitives import Primitives
+from fewkeys.ops.tiled.selection import top_positions
+from fewkeys.ops.types import Ballot, Span, Voters
+
+from .problems import Shape, make_layout, make_tensors
+
+SHAPES = {
+    "ragged": Shape(queries=9, past=60, ragged=True),
+    "step": Shape(queries=1, past=200, group=4, ragged=True),
+    "long": Shape(queries=2, past=2400, kv_heads=1, group=2),
+}
+
+
+def picked(backend, voters, ballot):
+    dtype = torch.float32 if backend == "triton" else torch.float64
+    voters = [voter._replace(q=voter.q.to(dtype), k=voter.k.to(dtype)) for voter in voters]
+    return Primitives(backend, voters[0].q).select(voters, ballot).sort().values
+
+
+def assert_same_picks(backend, voters, ballot):
+    expected = picked("eager", voters, ballot)
+    assert expected.max() >= 0
+    assert torch.equal(picked(backend, voters, ballot), expected)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("lists", "pool"), [("head", 1), ("layer", 1), ("group", 4), ("group", 3)])
+def test_matches_eager(backend, where, shape, lists, pool):
+    shape = SHAPES[shape]
+    layout = make_layout(shape, where, alignment=pool)
+    q, k, _ = make_tensors(shape, layout.n_slots, where)
+    ballot = Ballot(layout.span(skip=3, unit=pool), 6, {"head": None, "layer": 1, "group": shape.kv_heads}[lists], pool)
+    assert_same_picks(backend, [Voters(q, k, layout.span())], ballot)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("lists", [None, 1])
+def test_ties_go_to_the_earlier_key(backend, where, shape, lists):
+    layout = make_layout(SHAPES[shape], where)
+    q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
+    three_kinds = k[:, :, torch.arange(k.shape[2]) % 3]
+    for keys in (three_kinds if lists is None else k * 0, k * 0):
+        assert_same_picks(backend, [Voters(q, keys, layout.span())], Ballot(layout.span(), 7, lists))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_windowed_heads_vote_from_their_own_storage(backend, where, shape):
+    layout = make_layout(SHAPES[shape], where)
+    q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
+    local_q, local_k, _ = make_tensors(SHAPES[shape], 40, where, seed=1)
+    offset, window = layout.stop[:, -1:] - 40, layout.span(20)
+    local = Voters(local_q, local_k, Span((window.lo - offset).clamp(min=0), window.hi - offset), offset)
+    assert_same_picks(backend, [local, Voters(q, k, layout.span())], Ballot(layout.span(skip=2), 9, lists=1))
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 400), st.integers(1, 12), st.integers(1, 500), st.integers(0, 2**16))
+def test_top_positions_equals_a_stable_sort(width, count, n_values, seed):
+    count = min(count, width)
+    scores = torch.randint(n_values, (5, width), generator=torch.Generator().manual_seed(seed)).float()
+    expected = scores.sort(descending=True, stable=True).indices[:, :count]
+    assert torch.equal(top_positions(scores, count).sort().values, expected.sort().values)
