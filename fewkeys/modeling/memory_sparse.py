@@ -17,7 +17,7 @@ from .attention import Attention, Step
 from .backbone import SparseModel
 from .causal_lm import FewKeysForCausalLM
 from .layers import Learned
-from .ternary import RefusesTernaryMerges, TernaryLinear
+from .ternary import TernaryLinear, TernaryParent
 
 
 class HeadGroup(NamedTuple):
@@ -77,7 +77,7 @@ def _join(by_group: list[Tensor]) -> Tensor:
     return by_group[0] if len(by_group) == 1 else torch.cat(by_group, 1)
 
 
-class MemorySparseAttention(RefusesTernaryMerges, Attention):
+class MemorySparseAttention(TernaryParent, Attention):
     config: MemorySparseConfig
 
     def __init__(self, config: MemorySparseConfig, layer_idx: int) -> None:

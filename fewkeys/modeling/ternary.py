@@ -34,9 +34,10 @@ class TernaryLinear(nn.Linear):
     """Ternary weights and 8-bit activations, with straight-through gradients.
 
     Between inference steps the rounded weight is an attribute of the weight itself, and so goes when that is offloaded
-    or replaced, or was computed for one call by an adapter.
+    or replaced.
     """
 
+    weight_is_adapted = False  # then PEFT may merge or unmerge between any two steps, through `.data`
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -62,7 +63,8 @@ class TernaryLinear(nn.Linear):
     def _weight(self) -> Tensor:
         weight: Any = self.weight
         # FSDP frees a gathered weight but keeps its object, so a rounded copy would undo the sharding.
-        if self.training or torch.is_grad_enabled() or getattr(self, "_is_fsdp_managed_module", False):
+        sharded = getattr(self, "_is_fsdp_managed_module", False)
+        if self.training or torch.is_grad_enabled() or sharded or self.weight_is_adapted:
             self.forget()
             return _straight_through(weight, _ternary(weight))
         kept = self._rounded_from is not None and hasattr(weight, "rounded")
@@ -75,13 +77,16 @@ class TernaryLinear(nn.Linear):
         return weight.rounded
 
 
-class RefusesTernaryMerges(nn.Module):
-    """The parent of ternary layers. PEFT takes them for plain ones, and would add to a weight that gets rounded."""
+class TernaryParent(nn.Module):
+    """The parent of ternary layers. It sees PEFT wrap them, which takes them for plain linear layers."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        adapts_output = not hasattr(value, "parameter_name")  # an adapter on the weight is rounded with it all along
-        if adapts_output and isinstance(getattr(value, "base_layer", None), TernaryLinear):
-            value.merge = _refuse_merge
+        layer = getattr(value, "base_layer", value)
+        if isinstance(layer, TernaryLinear):
+            layer.forget()
+            layer.weight_is_adapted = hasattr(value, "parameter_name")  # such an update is rounded, merged or not
+            if value is not layer and not layer.weight_is_adapted:
+                value.merge = _refuse_merge
         super().__setattr__(name, value)
 
 
