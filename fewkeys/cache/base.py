@@ -82,9 +82,11 @@ class FewKeysCache(Cache):
     @property
     def batch_size(self) -> int:
         """-1 while the cache is empty."""
-        for store in self._stores():
-            if store.tensors:
-                return min([tensor.shape[0] for tensor in store.tensors.values()])
+        if not self.record.is_empty:
+            return len(self.record.tensors["seen"])
+        for layer in self.layers:  # an attention module on its own writes only its layer
+            if layer.tensors:
+                return min([tensor.shape[0] for tensor in layer.tensors.values()])
         return -1
 
     @property

@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
@@ -11,11 +12,17 @@ from .window import Window
 class IndexLayer(SparseLayer):
     def configure(self, config: FewKeysConfig, layer_idx: int) -> None:
         super().configure(config, layer_idx)
-        self.full_layer = None
+        self.full_layer, self.n_picks = None, config.at_layer("sparse_topk", layer_idx)
         if self.window is None:
             self.full_layer = config.full_layer_of(layer_idx)
             if config.num_local_heads:
                 self.window = Window(self, config.at_layer("local_window_size", layer_idx))
+
+    def set(self, name: str, value: Tensor) -> None:
+        # A short prompt gives fewer picks, and a static step must find them in its own shape.
+        if name == "picks" and self.capacity is not None and value.shape[2] < self.n_picks:
+            value = F.pad(value, (0, self.n_picks - value.shape[2]), value=-1)
+        super().set(name, value)
 
     @property
     def forgets(self) -> bool:

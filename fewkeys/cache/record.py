@@ -19,15 +19,19 @@ class TokenRecord(Store):
         self._seen: int | None = 0  # None once steps may be replayed without Python
 
     @property
+    def is_empty(self) -> bool:
+        return "seen" not in self.tensors  # by name: a graph that looks at the whole dict depends on its order
+
+    @property
     def seen(self) -> int:
         """Columns of input so far, padding included."""
-        if not self.tensors:
+        if self.is_empty:
             return 0
         return int(self.tensors["seen"][0]) if self._seen is None else self._seen
 
     @property
     def bounds(self) -> Bounds | None:
-        return Bounds(*self.tensors["bounds"].clone().split(1, 1)) if self.tensors else None
+        return None if self.is_empty else Bounds(*self.tensors["bounds"].clone().split(1, 1))
 
     @property
     def live(self) -> Tensor:
@@ -37,7 +41,7 @@ class TokenRecord(Store):
 
     def is_fixed_step(self, length: int) -> bool:
         """Whether a forward of this length has fixed shapes, and needs nothing from the device."""
-        return self.capacity is not None and length == 1 and bool(self.tensors)
+        return self.capacity is not None and length == 1 and not self.is_empty
 
     def advance(self, mask: Tensor, length: int, starts: Tensor | None) -> Layout:
         """Lays out and records `length` new columns. `mask` covers them, and perhaps the earlier ones too."""

@@ -116,11 +116,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
-        if output_attentions or (output_attentions is None and self.config.output_attentions):
-            raise ValueError(
-                "output_attentions is not supported: these mechanisms never form a length x length matrix of weights. "
-                "IndexCache.get_indices and MoSRAHCache.get_heads_lengths show what was read."
-            )
+        self.refuse_attentions(output_attentions)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self.cache_for(past_key_values if cache is None else cache, use_cache)
         mask, starts = live_tokens(x, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
@@ -129,6 +125,13 @@ class FewKeysModel(FewKeysPreTrainedModel):
         if torch.compiler.is_compiling() and cache is not None and not cache.record.is_fixed_step(x.shape[1]):
             run = self._run_uncompiled  # storage that a replayed graph allocates would be overwritten
         return run(x, mask, starts, position_ids, cache, keep_states)
+
+    def refuse_attentions(self, output_attentions: bool | None) -> None:
+        if output_attentions or (output_attentions is None and self.config.output_attentions):
+            raise ValueError(
+                "output_attentions is not supported: these mechanisms never form a length x length matrix of weights. "
+                "IndexCache.get_indices and MoSRAHCache.get_heads_lengths show what was read."
+            )
 
     def cache_for(self, cache: FewKeysCache | None, use_cache: bool | None) -> FewKeysCache | None:
         checkpointing = self.gradient_checkpointing and self.training

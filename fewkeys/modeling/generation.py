@@ -73,6 +73,7 @@ class FewKeysGenerationMixin(GenerationMixin):
     def _resume(self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
         """Checks that the cache can serve the whole call, and returns how many of the prompt's tokens are unread."""
         cache: FewKeysCache = self.base_model.cache_for(model_kwargs[CACHE_NAME], use_cache=True)
+        self.base_model.refuse_attentions(model_kwargs.get("output_attentions"))
         cache.check_fits(self.base_model, len(input_ids))
         seen, length = cache.get_seq_length(), prompt_length(generation_config, model_kwargs)
         kept = min(seen, length - 1)  # the last token is read in any case, for its logits
