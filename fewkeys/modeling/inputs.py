@@ -33,9 +33,9 @@ def live_tokens(
 
 
 def next_token_targets(labels: Tensor, live: Tensor, starts: Tensor | None) -> Tensor:
-    """(B, T): the label that each token predicts. Unlabelled padding is stepped over, and no document sees the next."""
+    """(B, T): the label that each token predicts. Padding is stepped over, and no document sees the next."""
     length = labels.shape[1]
-    columns = torch.arange(length, device=labels.device).where(live | (labels != IGNORED), length)
+    columns = torch.arange(length, device=labels.device).where(live, length)
     following = F.pad(columns[:, 1:], (0, 1), value=length).flip(1).cummin(1).values.flip(1)
     if starts is not None:
         labels = labels.masked_fill(starts, IGNORED)

@@ -135,7 +135,6 @@ def test_the_loss_predicts_the_next_live_token_of_the_same_document(case, runtim
 
 
 @cases("nsa")
-@pytest.mark.xfail(strict=True, reason="a pad whose label is not -100 is the target of the live token before it")
 def test_labels_at_pads_count_in_no_loss(case, runtime):
     model, tokens = random_model(case, runtime), random_tokens(runtime)
     padded, mask = padded_copies(tokens, 10)
