@@ -1,0 +1,87 @@
+"""What each of two processes runs for test_distributed.py. The first one saves the results into the given folder."""
+
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor
+
+import fewkeys
+from tests.training.common import (
+    DOCUMENTS,
+    MECHANISMS,
+    VARIANTS,
+    adapted,
+    first_step,
+    gradients_of,
+    model_of,
+    padded,
+    trainer_of,
+)
+
+REENTRANT = dict(gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True})
+
+
+def under_ddp(model, folder, **options):
+    """With one document per batch, one process meets an input too short for a block or a round."""
+    options |= dict(per_device_train_batch_size=1, gradient_accumulation_steps=2, max_steps=2)
+    trainer = trainer_of(model, folder, ddp_find_unused_parameters=False, **options)
+    fewkeys.log_routing(trainer)
+    _, gradients = first_step(trainer)
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    return gradients | {name: torch.tensor(value) for name, value in trainer.state.log_history[0].items()}
+
+
+def fsdp_accelerator():
+    """accelerate turns FSDP on only for accelerators, so on a CPU we set the fields that it would."""
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+    )
+    return accelerator
+
+
+def under_fsdp(model, accelerator):
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    count = sum(len(document) - 1 for document in DOCUMENTS) / accelerator.num_processes
+    for document in DOCUMENTS[accelerator.process_index :: accelerator.num_processes]:
+        accelerator.backward(model.train()(**padded([document]), num_items_in_batch=count).loss)
+    results = {
+        name.replace("_checkpoint_wrapped_module.", ""): gradient.full_tensor()
+        for name, gradient in gradients_of(model).items()
+    }
+    with torch.no_grad():
+        results["logits"] = model.eval()(torch.tensor(DOCUMENTS[:1]), use_cache=False).logits
+    return results
+
+
+def main(folder):
+    def save(name, results):
+        if torch.distributed.get_rank() == 0:
+            save_file({key: value.contiguous() for key, value in results.items()}, folder / f"{name}.safetensors")
+
+    for name, case in VARIANTS.items():
+        save(f"ddp-{name}", under_ddp(model_of(case), folder))
+    for name, case in MECHANISMS.items():
+        save(f"ddp-lora-{name}", under_ddp(adapted(case), folder))
+        save(f"ddp-checkpointing-{name}", under_ddp(model_of(case), folder, **REENTRANT))
+    accelerator = fsdp_accelerator()
+    for name, case in VARIANTS.items():
+        save(f"fsdp-{name}", under_fsdp(model_of(case), accelerator))
+    for name, case in MECHANISMS.items():
+        save(f"fsdp-lora-{name}", under_fsdp(adapted(case), accelerator))
+    accelerator.state.fsdp_plugin.activation_checkpointing = True
+    for name, case in MECHANISMS.items():
+        save(f"fsdp-checkpointing-{name}", under_fsdp(model_of(case), accelerator))
+    accelerator.state.fsdp_plugin.set_mixed_precision("bf16", override=True)
+    for name, case in MECHANISMS.items():
+        save(f"fsdp-bfloat16-{name}", under_fsdp(model_of(case, torch.float32), accelerator))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
