@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep", choices=["first", "last"], default="first", help="which tokens of a longer prompt; default: first"
     )
-    parser.add_argument("--temperature", type=float, help="0 is greedy; default: the model's generation config")
+    # Greedy decoding sends small models into loops, whatever their attention.
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy; default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling; default: %(default)s")
     parser.add_argument("--no-compare", action="store_true", help="leave out the run with stock attention")
 
 
@@ -40,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     _note(f"Reading {extent} with {checkpoint.mechanism} ({type(model).__name__}, {model.dtype}, {model.device}).")
     _note(f"The prompt ends: {tokenizer.decode(prompt[0, -40:])!r}\n")
     display = TextStreamer(tokenizer, skip_special_tokens=True)
+    torch.manual_seed(arguments.seed)
     ours = time_generation(model, prompt, display, max_new_tokens=arguments.max_new_tokens, **options)
     timings = {checkpoint.mechanism: ours}
     del model  # so that only one model has to fit
@@ -58,9 +61,7 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _sampling(temperature: float | None) -> dict[str, Any]:
-    if temperature is None:
-        return {}
+def _sampling(temperature: float) -> dict[str, Any]:
     if not 0 <= temperature < float("inf"):
         raise ValueError(f"--temperature must be 0 or more, but is {temperature}.")
     return {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

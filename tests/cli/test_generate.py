@@ -52,7 +52,19 @@ def generate(folders, capsys, monkeypatch):
 
     def run(line, *more):
         capsys.readouterr()
-        main(["generate", "--device", "cpu", "--max-new-tokens", "6", *line.split(), *map(str, more)])
+        main(
+            [
+                "generate",
+                "--device",
+                "cpu",
+                "--max-new-tokens",
+                "6",
+                "--temperature",
+                "0",
+                *line.split(),
+                *map(str, more),
+            ]
+        )
         return capsys.readouterr()
 
     return run
@@ -135,10 +147,9 @@ def test_a_file_from_windows_is_the_same_prompt(generate, tmp_path):
     assert file_text(tmp_path / "lines.txt") == "caf\u00e9\nnoir\n"
 
 
-def test_temperature_samples(generate):
-    torch.manual_seed(0)
-    greedy, sampled = (generate(f"llama --no-compare --temperature {t} --prompt", PROMPT).out for t in (0, 50))
-    assert greedy == continuation(tiny_model("llama")) != sampled
+def test_sampling_follows_the_seed(generate):
+    first, again, other = (generate(f"llama --temperature 2 --seed {n} --prompt", PROMPT).out for n in (1, 1, 2))
+    assert first == again != other
 
 
 @pytest.mark.parametrize(
@@ -179,6 +190,6 @@ def test_a_mistake_gives_one_line(generate, capsys, line, message):
 
 def test_runs_as_a_program(folders):
     command = [sys.executable, "-m", "fewkeys", "generate", folders / "llama", "--prompt", PROMPT]
-    command += ["--max-new-tokens", "6", "--device", "cpu"]
+    command += ["--max-new-tokens", "6", "--temperature", "0", "--device", "cpu"]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (result.returncode, result.stdout) == (0, continuation(tiny_model("llama"))), result.stderr
