@@ -76,9 +76,11 @@ class FewKeysConfig(PreTrainedConfig):
             self.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({self.num_attention_heads})")
         if not is_count(self.head_dim, 2) or self.head_dim % 2:
             self.refuse("head_dim", "an even integer of at least 2")
-        for name in ("attention_dropout", "residual_dropout", "rms_norm_eps", "initializer_range"):
+        for name in ("attention_dropout", "residual_dropout", "initializer_range"):
             if not isinstance(getattr(self, name), int | float) or not 0 <= getattr(self, name) < 1:
                 self.refuse(name, "a number from 0 up to, but not including, 1")
+        if not isinstance(self.rms_norm_eps, int | float) or not self.rms_norm_eps >= 0:
+            self.refuse("rms_norm_eps", "a number of at least 0")
         self.require_flags("attention_bias", "mlp_bias", "qk_norm", "tie_word_embeddings")
         self.require_choice("attention_output_bias", None, True, False)
         self.require_choice("attention_backend", "auto", "tiled", "triton")

@@ -71,8 +71,9 @@ class FewKeysPreTrainedModel(PortableModel):
         mechanism = self.config.mechanism
         if attn_implementation not in (None, "sdpa", "eager", mechanism):
             raise ValueError(
-                f'This is a {mechanism} model, so attn_implementation can be "{mechanism}", "sdpa" (both the fast '
-                f'path) or "eager", but not "{attn_implementation}". For another mechanism, convert the source model.'
+                f'Specified `attn_implementation="{attn_implementation}"` is not supported. This is a {mechanism} '
+                f'model, so it can be "{mechanism}", "sdpa" (both the fast path) or "eager". For another mechanism, '
+                "convert the source model."
             )
         return attn_implementation or mechanism
 
