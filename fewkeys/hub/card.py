@@ -97,7 +97,8 @@ def _blank_card() -> str:
 
 def _origin(metadata: dict[str, Any]) -> str:
     base = ", ".join(map(_as_text, _listed(metadata.get("base_model"))))
-    licence = ", ".join(map(_as_text, _listed(metadata.get("license_name") or metadata.get("license"))))
+    names = [metadata.get("license_name", x) if x == "other" else x for x in _listed(metadata.get("license"))]
+    licence = ", ".join(map(_as_text, names))
     origin = f"Base model: {base}." if base else "No base model is recorded."
     return f"{origin} Licence: {licence}." if licence else f"{origin} No licence is recorded for the weights."
 
@@ -117,7 +118,7 @@ def _settings(config: PreTrainedConfig) -> str:
     """JSON with one field to a line. No value can then start a line, and so close the code block."""
     values = config.to_dict()
     names = [field.name for field in fields(config) if field.name not in _UNLISTED]
-    return "{\n" + ",\n".join(f'  "{name}": {json.dumps(values[name])}' for name in names) + "\n}"
+    return "{\n" + ",\n".join(f'  "{name}": {json.dumps(values[name], sort_keys=True)}' for name in names) + "\n}"
 
 
 def _listed(value: Any) -> list[Any]:

@@ -35,8 +35,6 @@ def _file(package: Path, module: Module) -> Path:
 def _rewrite(package: Path, module: Module) -> tuple[str, list[Module]]:
     """Replaces only the import lines, so that the comments stay."""
     file = _file(package, module)
-    if not file.exists():  # as in the package, this fails only if the import runs
-        return f"raise ModuleNotFoundError({'.'.join((package.name, *module))!r})\n", []
     source = file.read_text(encoding="utf-8")
     lines, folder = source.split("\n"), file.parent.relative_to(package).parts
     imported: list[Module] = []

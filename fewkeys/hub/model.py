@@ -55,13 +55,13 @@ class PortableModel(PreTrainedModel):
         self,
         repo_id: str,
         *,
-        max_shard_size: int | str | None = None,
+        max_shard_size: int | str = "50GB",
         tags: str | Sequence[str] | None = None,
         **options: Any,
     ) -> Any:
         """Uploads the weights, config, code and card in one commit. Takes transformers' usual options."""
         with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder, **({"max_shard_size": max_shard_size} if max_shard_size else {}))
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
             if not (names := os.listdir(folder)):  # another process is the one that saves
                 return None
             return self._push(Path(folder), names, repo_id, [tags] if isinstance(tags, str) else tags or (), **options)
@@ -100,7 +100,8 @@ class PortableModel(PreTrainedModel):
 
     def _write(self, folder: Path, state_dict: dict[str, torch.Tensor] | None, options: dict[str, Any]) -> list[str]:
         cls = self._portable_class()
-        others = {auto: ref for auto, ref in getattr(self.config, "auto_map", {}).items() if ENTRY not in ref}
+        earlier = getattr(self.config, "auto_map", None) or {}
+        others = {auto_class: target for auto_class, target in earlier.items() if ENTRY not in target}
         self.config.auto_map = others | auto_map(cls) if cls else others
         # Under DeepSpeed, Trainer saves an empty state_dict and then puts its own files there.
         has_plain_weights = state_dict != {} and getattr(self, "hf_quantizer", None) is None

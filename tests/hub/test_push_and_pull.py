@@ -1,0 +1,130 @@
+"""The real client, against a loopback server."""
+
+import pytest
+from huggingface_hub import ModelCard
+
+from tests.contract.cases import CLASSES
+from tests.hub.models import TOKENS, assert_same_state, code_block, contents, save_tokenizer, tiny, tiny_llama
+
+USERS_CARD = b"My own words, with no metadata.\r\n"
+
+
+@pytest.fixture
+def repo(request):
+    return f"tester/{request.node.name.replace('[', '.').rstrip(']')}"
+
+
+@pytest.fixture
+def push(full, tmp_path, repo):
+    def push(name="nsa", **options):
+        (model := tiny(name)).save_pretrained(tmp_path / "model")
+        code = "model = load(source); model.push_to_hub(repo, **options)"
+        full.run(code, source=tmp_path / "model", repo=repo.partition("/")[2], options=options)
+        return model
+
+    return push
+
+
+def card_of(hub, repo):
+    return ModelCard(hub.files(repo)["README.md"].decode())
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_push_pull_and_push_again(name, push, repo, hub, bare, second_bare):
+    model = push(name)
+    assert_same_state(bare.state_of(repo, TOKENS), model)
+    bare.run("model.push_to_hub(repo)", repo=f"{repo}-again")
+    snippet = code_block(card_of(hub, f"{repo}-again").text, "python")
+    assert f'"{repo}-again"' in snippet
+    assert_same_state(second_bare.run(snippet + "result = state_of(model, tokens)", tokens=TOKENS.tolist()), model)
+
+
+def test_trainers_pushes_carry_the_code(repo, full, bare, tmp_path):
+    tiny("mosrah").save_pretrained(tmp_path / "model")
+    code = """
+    from transformers import Trainer, TrainingArguments
+    options = dict(max_steps=1, save_steps=1, use_cpu=True, report_to=[], disable_tqdm=True)
+    arguments = TrainingArguments(f"{folder}/run", push_to_hub=True, hub_model_id=repo, **options)
+    data = [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = Trainer(load(f"{folder}/model"), arguments, train_dataset=data)
+    trainer.train()
+    trainer.push_to_hub()
+    result = state_of(trainer.model.eval(), tokens)
+    """
+    assert full.run(code, folder=tmp_path, repo=repo, tokens=TOKENS.tolist()) == bare.state_of(repo, TOKENS)
+
+
+def test_an_interrupted_download_resumes(push, repo, hub, bare):
+    model = push()
+    hub.withheld = {"fewkeys__ops__tiled__tile.py"}
+    try:
+        with pytest.raises(pytest.fail.Exception, match="403"):
+            bare.run("load(source)", source=repo)
+    finally:
+        hub.withheld = set()
+    assert_same_state(bare.state_of(repo, TOKENS), model)
+
+
+def test_a_push_replaces_the_earlier_model_and_its_card(push, repo, hub, full):
+    push("nsa")
+    hub.files(repo)["notes.py"] = b"# mine"
+    model = push("mosrah", max_shard_size="20KB", tags="extra")
+    assert {"model.safetensors", "fewkeys__modeling__nsa.py", "notes.py"} & hub.files(repo).keys() == {"notes.py"}
+    assert card_of(hub, repo).data.tags == ["fewkeys", "mosrah", "extra"]
+    assert_same_state(full.state_of(repo, TOKENS), model)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_push_keeps_a_users_card(edited, push, repo, hub):
+    push()
+    push()  # the client now has the unedited card in its cache
+    card = hub.files(repo)["README.md"].replace(b"## Use", b"## Usage") if edited else USERS_CARD
+    hub.files(repo)["README.md"] = card
+    push("mosrah")
+    assert hub.files(repo)["README.md"] == card
+
+
+def test_pushing_a_tokenizer_does_not_make_the_card_a_users(push, repo, hub, full, tmp_path):
+    save_tokenizer(tmp_path / "tokenizer")
+    for name in ("nsa", "mosrah"):
+        code = "from transformers import AutoTokenizer; AutoTokenizer.from_pretrained(folder).push_to_hub(repo)"
+        full.run(code, folder=tmp_path / "tokenizer", repo=repo)
+        push(name)
+        assert name in card_of(hub, repo).data.tags
+
+
+def test_a_branch_or_pull_request_leaves_main_alone(push, repo, hub):
+    push(revision="trial", private=True)
+    push(create_pr=True)
+    assert repo in hub.private and not hub.files(repo)
+    assert "config.json" in hub.files(repo, "trial") and hub.files(repo, "trial") == hub.files(repo, "refs/pr/1")
+
+
+def test_save_and_push_sends_the_model_and_the_users_card_only(repo, hub, full, tmp_path):
+    tiny("nsa").save_pretrained(tmp_path)
+    (tmp_path / "README.md").write_bytes(USERS_CARD)
+    expected = contents(tmp_path)
+    (tmp_path / "private notes.txt").write_text("not for the Hub")
+    code = "load(folder).save_pretrained(folder, push_to_hub=True, repo_id=repo, private=True)"
+    full.run(code, folder=tmp_path, repo=repo)
+    assert hub.files(repo) == expected and repo in hub.private
+    assert (tmp_path / "README.md").read_bytes() == USERS_CARD
+
+
+@pytest.mark.parametrize("licence", ["mit", None])
+def test_the_base_model_and_its_licence_survive(licence, repo, hub, full, bare, tmp_path):
+    tiny_llama().save_pretrained(tmp_path / "base")
+    save_tokenizer(tmp_path / "base")
+    card = {"README.md": f"---\nlicense: {licence}\n---\n".encode()} if licence else {}
+    hub.publish(base := f"{repo}-base", contents(tmp_path / "base") | card)
+    full.run("fewkeys.convert(base, 'nsa').save_pretrained(folder)", base=base, folder=tmp_path / "converted")
+    bare.run("load(folder).push_to_hub(repo)", folder=tmp_path / "converted", repo=repo)
+    card = card_of(hub, repo)
+    assert (card.data.base_model, card.data.license) == (base, licence)
+    assert str(tmp_path).encode() not in b"".join(hub.files(repo).values())
+    assert bare.run(code_block(card.text, "python") + "result = tokenizer.name_or_path") == base
+
+
+@pytest.mark.parametrize("path", ["runs/first", "/home/someone/runs/first"])
+def test_a_folder_that_has_gone_is_not_taken_for_a_hub_id(path, full):
+    assert full.run("result = fewkeys.hub.origin.source_metadata(path)", path=path) == {}
