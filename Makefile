@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TESTS ?= tests
 
-.PHONY: demo test lint install dev
+.PHONY: demo test outside lint install dev
 
 # The prompt is the language reference's chapter on types, which ships with Python.
 demo: install
@@ -13,6 +13,10 @@ demo: install
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(TESTS)
+
+outside: dev
+	$(INSTALL) --editable '.[outside]'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 -m outside $(TESTS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -4,9 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from fewkeys.compat import CACHE_NAME
-from tests.contract.cases import CASES
+from tests.contract.cases import BACKBONE, CASES
 from tests.contract.harness import cached_logits, logits_of, new_cache, random_tokens
 from tests.contract.runtimes import DEFAULT_RUNTIMES, RUNTIMES, Runtime
 
@@ -37,6 +39,12 @@ def prompts(runtime, *pads, length=PROMPT):
     """Tokens and their mask, with one row for each number of pads on the left."""
     mask = torch.arange(length) >= torch.tensor(pads)[:, None]
     return random_tokens(runtime, len(pads), length), mask.long().to(runtime.device)
+
+
+def word_tokenizer():
+    backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(BACKBONE["vocab_size"])}, unk_token="w0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", padding_side="left")
 
 
 def generate(model, tokens=None, mask=None, **options):

@@ -4,14 +4,7 @@ from threading import Thread
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import (
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedTokenizerFast,
-    TextIteratorStreamer,
-    pipeline,
-)
+from transformers import LlamaConfig, LlamaForCausalLM, TextIteratorStreamer, pipeline
 
 from fewkeys.compat import CACHE_NAME
 from tests.contract.cases import BACKBONE
@@ -26,18 +19,13 @@ from tests.generation.support import (
     generate,
     prompts,
     recorded_lengths,
+    word_tokenizer,
 )
 
 pytestmark = every_mechanism
 either_storage = pytest.mark.parametrize(
     "storage", [{}, dict(cache_implementation="static", disable_compile=True)], ids=["growing", "static"]
 )
-
-
-def word_tokenizer():
-    backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(BACKBONE["vocab_size"])}, unk_token="w0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", padding_side="left")
 
 
 def drafting(assistant):
