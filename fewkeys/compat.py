@@ -15,3 +15,16 @@ def prompt_length(generation_config: GenerationConfig, model_kwargs: dict[str, A
     """The cached and new tokens of a call to generate. 5.27 drops a mask of all ones, and notes its length."""
     mask = model_kwargs.get("attention_mask")
     return generation_config._mask_length if mask is None else mask.shape[1]
+
+
+class WholeAdapters:
+    """5.17's `load_adapter` only warns when it gives an adapter's `modules_to_save`, such as our gates, new values."""
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
+        report = super().load_adapter(*args, **kwargs)  # type: ignore[misc]
+        if lost := [name for name in getattr(report, "missing_keys", ()) if ".modules_to_save." in name]:
+            raise ValueError(
+                f"The adapter's {min(lost)} was not loaded. transformers 5.17 skips the parts that were trained in "
+                "full: upgrade it, or load the adapter with peft.AutoPeftModelForCausalLM or peft.PeftModel."
+            )
+        return report

@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 
 from ..cache.base import FewKeysCache
 from ..cache.layer import CacheLayer
-from ..compat import CACHE_NAME
+from ..compat import CACHE_NAME, WholeAdapters
 from ..configuration.base import FewKeysConfig
 from ..hub.model import PortableModel
 from ..ops.layout import Layout
@@ -46,7 +46,7 @@ class DecoderLayer(GradientCheckpointingLayer):
         return F.dropout(x, self.config.residual_dropout) if self.training else x
 
 
-class FewKeysPreTrainedModel(PortableModel):
+class FewKeysPreTrainedModel(WholeAdapters, PortableModel):
     cache_class: ClassVar[type[FewKeysCache]]
 
     base_model_prefix = "model"
@@ -135,7 +135,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
             )
 
     def cache_for(self, cache: FewKeysCache | None, use_cache: bool | None) -> FewKeysCache | None:
-        checkpointing = self.gradient_checkpointing and self.training
+        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if cache is None:
             wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
             return self.cache_class(self.config) if wanted and not checkpointing else None

@@ -3,7 +3,7 @@
 transformers' own compile themselves on first use, work in float32 only, and quantise the weights at every call.
 """
 
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -47,12 +47,12 @@ class TernaryLinear(nn.Linear):
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""
         self._rounded_from = None
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> "TernaryLinear":
         if mode:
             self._release()
         return super().train(mode)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+    def _apply(self, *args: Any, **kwargs: Any) -> "TernaryLinear":
         self._release()  # `to` would leave it on the old device
         return super()._apply(*args, **kwargs)
 

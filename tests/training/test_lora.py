@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, LlamaConfig
 
@@ -61,9 +62,17 @@ def test_an_adapters_folder_loads_by_the_auto_classes(case, tmp_path):
     model = adapted(case)
     model.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
     model.save_pretrained(tmp_path / "adapter")
-    for auto_class in (AutoModelForCausalLM, AutoPeftModelForCausalLM):
-        loaded = auto_class.from_pretrained(tmp_path / "adapter", dtype=torch.float64)
-        EXACT.assert_close(logits_of(loaded, TOKENS), logits_of(model, TOKENS))
+    expected = logits_of(model, TOKENS)
+    EXACT.assert_close(
+        logits_of(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float64), TOKENS), expected
+    )
+    if transformers.__version__.startswith("5.17."):
+        with pytest.raises(ValueError, match="AutoPeftModelForCausalLM"):
+            AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    else:
+        EXACT.assert_close(
+            logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float64), TOKENS), expected
+        )
 
 
 @each_mechanism

@@ -56,6 +56,7 @@ def under_fsdp(model, accelerator):
     }
     with torch.no_grad():
         results["logits"] = model.eval()(torch.tensor(DOCUMENTS[:1]), use_cache=False).logits
+    assert not any(getattr(module, "_rounded_from", None) for module in model.modules())  # no whole copy is kept
     return results
 
 
