@@ -21,7 +21,7 @@ def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
 
 
 def in_pieces(per_token: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`per_token(x)` for x (B, T, d). In inference on a CPU, pieces keep the temporaries in cache and off fresh pages."""
+    """`per_token(x)` for x (B, T, d). In CPU inference, pieces keep the temporaries in cache and off fresh pages."""
     if torch.is_grad_enabled() or x.device.type != "cpu" or x.shape[0] * x.shape[1] <= _PIECE:
         return per_token(x)
     return torch.cat([per_token(piece) for piece in x.flatten(0, 1)[None].split(_PIECE, 1)], 1).view(*x.shape[:2], -1)
