@@ -1,6 +1,8 @@
 """The `fewkeys` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -25,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the locale cannot
     try:
         _COMMANDS[arguments.command].run(arguments)
     except _MISTAKES as mistake:

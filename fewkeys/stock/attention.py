@@ -39,7 +39,8 @@ def _memory_sparse(config: Any, module: Any, ops: Primitives, q: Tensor, seen: K
         elif layer_idx in mask.picks and not ModuleTracker().is_bw:
             raise refusal("loops over its layers, so in training their shared picks would overwrite each other")
         mask.picks[layer_idx] = pick_keys(config, layer_idx, ops, [group])
-    return ops.merge(read_keys(config, layer_idx, ops, group, mask.picks[full_layer].to(q.device)))
+    picks = mask.picks[full_layer][:, :, -q.shape[2] :].to(q.device)
+    return ops.merge(read_keys(config, layer_idx, ops, group, picks))
 
 
 @torch.compiler.disable
@@ -65,7 +66,8 @@ def stock_attention(
     config = mask.once("settings", lambda: stock_settings(name, module.config))
     alignment = config.alignment if mask.window is None else 1
     whole = mask.layout(alignment, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q")).to(query.device)
-    layout = whole.once("queries", lambda: whole.last(mask.length))
+    n_queries = query.shape[2]
+    layout = whole.once(("queries", n_queries), lambda: whole.last(n_queries))
     # Under autocast, RoPE can leave queries and keys wider than the values.
     dtype = torch.get_autocast_dtype(value.device.type) if torch.is_autocast_enabled(value.device.type) else value.dtype
     q, n_keys = query.to(dtype), mask.live.shape[1]  # a static cache hands over its unused end too
@@ -75,7 +77,7 @@ def stock_attention(
     k, v = (Store(kept=False).append("", x[:, :, :n_keys].to(dtype), whole) for x in (key, value))
     ops = Primitives(config.attention_backend, q, scaling, dropout)
     if mask.window is not None:
-        out = ops.band(q, k, v, mask.window_span(whole)).out
+        out = ops.band(q, k, v, mask.window_span(whole, n_queries)).out
     elif name == "nsa":
         out = _nsa(config, module.layer_idx, ops, q, Keys(k, v, layout), whole)
     else:

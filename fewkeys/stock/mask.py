@@ -13,6 +13,8 @@ from ..ops.types import Memo, Span
 from ..pretrained import real_window
 from .support import refusal
 
+_ALL = slice(None)
+
 
 class StockMask(Memo):
     """Made once per forward. It carries the token layout, and the picks that layers share."""
@@ -28,6 +30,13 @@ class StockMask(Memo):
         self.picks: dict[int, Tensor] = {}
 
     def contiguous(self) -> "StockMask":
+        return self
+
+    def __getitem__(self, index: Any) -> "StockMask":
+        """Gemma 4's last layers keep only the newest queries. We tell that from the queries themselves."""
+        queries = index[2] if isinstance(index, tuple) and len(index) == 4 else None
+        if not isinstance(queries, slice) or index != (_ALL, _ALL, slice(queries.start, None), _ALL):
+            raise _custom_mask()
         return self
 
     @property
@@ -51,16 +60,16 @@ class StockMask(Memo):
 
         return self.once("layout", build)
 
-    def window_span(self, layout: Layout) -> Span:
+    def window_span(self, layout: Layout, n_queries: int) -> Span:
         """The source's own sliding window. Like its cache, it counts columns, padding included."""
 
         def build() -> Span:
             assert self.window is not None
             left_behind = F.pad(layout.stop, (min(self.window, layout.stop.shape[1]), 0))[:, : layout.stop.shape[1]]
-            whole = layout.last(self.length).span()
-            return Span(torch.maximum(whole.lo, left_behind[:, -self.length :]), whole.hi)
+            whole = layout.last(n_queries).span()
+            return Span(torch.maximum(whole.lo, left_behind[:, -n_queries:]), whole.hi)
 
-        return self.once("window", build)
+        return self.once(("window", n_queries), build)
 
     def _past_start(self, positions: Tensor | None, n_past: int) -> Tensor:
         """A stock cache forgets documents, but the first live query's position tells where its own began."""

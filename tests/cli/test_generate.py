@@ -1,3 +1,5 @@
+import contextlib
+import io
 import itertools
 import os
 import re
@@ -186,6 +188,13 @@ def test_a_mistake_gives_one_line(generate, capsys, line, message):
     assert (out, err.count("\n")) == ("", 1)
     assert err.startswith("fewkeys generate: error: ")
     assert message in err
+
+
+def test_text_that_the_locale_lacks_is_escaped(generate, monkeypatch):
+    monkeypatch.setattr("fewkeys.cli.generate.run", lambda _: print("caf\u00e9", flush=True))
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
+        generate("llama --prompt w5")
+    assert out.buffer.getvalue().strip() == rb"caf\xe9"
 
 
 def test_runs_as_a_program(folders):

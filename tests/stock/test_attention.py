@@ -8,6 +8,7 @@ from tests.stock.families import (
     BUDGETS,
     LEFT_PADDED,
     MECHANISMS,
+    SLIDING,
     TOKENS,
     assert_close,
     assert_differs,
@@ -27,6 +28,7 @@ OTHER_FAMILIES = {
     "olmo2": {},
     "phi3": {"sliding_window": 256},  # wider than any input, as in Phi-3-128k
     "deepseek_v3": {**LATENT, "num_key_value_heads": 4, "first_k_dense_replace": 4},
+    "gemma4_text": {**SLIDING, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0, "global_head_dim": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
 }
 
@@ -58,6 +60,7 @@ def test_other_families(mechanism, family):
     sparse = generated_logits(model)
     assert_differs(sparse, dense)
     assert_close(sparse, generated_logits(model, use_cache=False))
+    assert_close(logits(model, logits_to_keep=3), logits(model)[:, -3:])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen2"])
