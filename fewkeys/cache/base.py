@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from ..configuration.base import FewKeysConfig, is_count
 from ..ops.layout import Layout
 from .file import read_cache_file, write_cache_file
 from .layer import CacheLayer
-from .origin import Origin, check_same_model, check_same_settings, describe
+from .origin import Origin, check_same_model, check_same_settings, describe, device_of, precision_of
 from .record import TokenRecord
 from .storage import Bounds, Store
 
@@ -21,12 +21,6 @@ _BACKBONE_FIELDS = ("mechanism", "vocab_size", "hidden_size", "num_hidden_layers
 
 def _signature(config: FewKeysConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in _BACKBONE_FIELDS + config.cache_fields}
-
-
-def _device_of(module: nn.Module) -> torch.device:
-    """Where the module runs, which for an offloaded one is not where its weights are."""
-    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-    return next(module.parameters()).device if device is None else torch.device(device)
 
 
 class FewKeysCache(Cache):
@@ -48,7 +42,7 @@ class FewKeysCache(Cache):
         self.signature = _signature(config)
         self.record = TokenRecord(config.alignment, capacity)
         self.origin = Origin()
-        self.dtype: torch.dtype | None = None  # the model's when it filled the cache
+        self.precision: str | None = None  # the model's when it filled the cache
         self.is_recording = False
         self.mid_forward = False
 
@@ -59,20 +53,22 @@ class FewKeysCache(Cache):
             check_same_settings(self.signature, _signature(decoder.config))
             if (writer := self.origin.decoder) is not None and writer is not decoder:
                 check_same_model(describe(writer), describe(decoder))
+            if self.precision not in (None, precision := precision_of(decoder)):
+                raise ValueError(
+                    f"The cache was filled in {self.precision}, but the model runs in {precision}. Use a new cache."
+                )
         if self.batch_size not in (-1, batch_size):
             raise ValueError(
                 f"The cache holds {self.batch_size} rows, but the input has {batch_size}. "
                 "Use batch_repeat_interleave or batch_select_indices, or a new cache."
             )
-        if self.dtype not in (None, dtype := decoder.norm.weight.dtype):
-            raise ValueError(f"The cache was filled in {self.dtype}, but the model runs in {dtype}. Use a new cache.")
 
     def begin(self, decoder: PreTrainedModel, mask: Tensor, length: int, starts: Tensor | None) -> Layout:
         """Checks that the cache fits this forward, and lays out its tokens. `end` follows the last layer."""
         self.check_fits(decoder, len(mask))
         layout = self.record.advance(mask, length, starts)
         if not torch.compiler.is_compiling() and self.origin.decoder is not decoder:
-            self.origin, self.dtype = Origin(decoder), decoder.norm.weight.dtype
+            self.origin, self.precision = Origin(decoder), precision_of(decoder)
         self.mid_forward = True
         return layout
 
@@ -151,7 +147,7 @@ class FewKeysCache(Cache):
     def reset(self) -> None:
         for store in self._stores():
             store.clear()
-        self.origin, self.dtype, self.mid_forward = Origin(), None, False
+        self.origin, self.precision, self.mid_forward = Origin(), None, False
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -179,13 +175,14 @@ class FewKeysCache(Cache):
             for n, store in enumerate(self._stores())
             for name, tensor in store.in_use(bounds.stop).items()
         }
-        write_cache_file(Path(path), tensors, {"model": describe(decoder), "is_recording": self.is_recording})
+        header = {"model": describe(decoder), "precision": self.precision, "is_recording": self.is_recording}
+        write_cache_file(Path(path), tensors, header)
 
     @classmethod
     @torch.no_grad()
     def load(cls, path: str | os.PathLike[str], model: PreTrainedModel, max_cache_len: int | None = None) -> Self:
         """Opens a saved cache on the model's devices, if this model wrote it. `max_cache_len` makes it static."""
-        if not isinstance(model, nn.Module):
+        if not hasattr(model, "get_decoder"):
             raise ValueError(f"load takes the model, to compare its weights, not a {type(model).__name__}.")
         cache = cls(model.config, max_cache_len)
         tensors, header = read_cache_file(Path(path))
@@ -195,8 +192,8 @@ class FewKeysCache(Cache):
         stores, modules = cache._stores(), [decoder.embed_tokens, *decoder.layers]
         for key, tensor in tensors.items():
             n, name = key.split(".")
-            stores[int(n)].restore(name, tensor.to(_device_of(modules[int(n)])))
-        cache.origin, cache.dtype = Origin(decoder), decoder.norm.weight.dtype
+            stores[int(n)].restore(name, tensor.to(device_of(modules[int(n)])))
+        cache.origin, cache.precision = Origin(decoder), header["precision"]
         if header["is_recording"]:
             cache.activate_past_recording()
         else:

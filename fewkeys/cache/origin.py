@@ -8,26 +8,38 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
-
-from ..configuration.base import FewKeysConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 _SAMPLES = 1024  # per weight: training moves nearly every entry, and reading them all would outlast a prefill
 _NO_EFFECT_ON_KEYS = {
     *("attention_backend", "use_cache", "format_version", "tie_word_embeddings", "max_position_embeddings"),
     *("attention_dropout", "residual_dropout", "initializer_range", "memory_bias_init", "router_aux_loss_coef"),
-    *("pad_token_id", "bos_token_id", "eos_token_id"),
+    *("pad_token_id", "bos_token_id", "eos_token_id", "card_metadata"),
     *(field.name for field in fields(PreTrainedConfig)),
 }
 
 
-def describe(decoder: nn.Module) -> dict[str, Any]:
+def describe(decoder: PreTrainedModel) -> dict[str, Any]:
     """The settings and a checksum of each weight, as JSON values. An offloaded weight has None."""
-    config: FewKeysConfig = decoder.config  # type: ignore[assignment]
+    config = decoder.config
     settings = {f.name: getattr(config, f.name) for f in fields(config) if f.name not in _NO_EFFECT_ON_KEYS}
     settings |= {"mechanism": config.mechanism, "dtype": str(decoder.dtype)}
     weights = {name: None if weight.is_meta else _checksum(weight) for name, weight in decoder.named_parameters()}
     return json.loads(json.dumps({"settings": settings, "weights": weights}))
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where the module runs, which for an offloaded one is not where its weights are."""
+    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return next(module.parameters()).device if device is None else torch.device(device)
+
+
+def precision_of(decoder: PreTrainedModel) -> str:
+    """What decides the types of the keys and values that the decoder would compute now."""
+    norm = decoder.norm
+    device = device_of(norm).type
+    autocast = f" under {torch.get_autocast_dtype(device)} autocast" if torch.is_autocast_enabled(device) else ""
+    return f"{norm.weight.dtype}{autocast}"
 
 
 def check_same_model(theirs: dict[str, Any], ours: dict[str, Any]) -> None:

@@ -136,6 +136,14 @@ def test_guidance_keeps_a_second_cache(case, fast):
     fast.assert_close(torch.stack(output.scores, 1), expected, dtype=torch.float32)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_in_the_middle_of_checkpointed_training(case, fast):
+    model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
+    model.gradient_checkpointing_enable()
+    output = generate(model.train(), tokens, mask)
+    assert_matches_one_pass(model.eval(), fast, output, mask)
+
+
 def test_hidden_states(case, fast):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
     output = generate(model, tokens, mask, output_hidden_states=True)

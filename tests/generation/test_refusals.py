@@ -63,9 +63,11 @@ def test_another_models_cache(case, fast):
     assert_matches_one_pass(twin, fast, generate(twin, tokens, mask, cache=cache), mask)
 
 
-def test_a_cache_from_before_the_model_was_cast(case, fast):
+def test_a_cache_from_another_precision(case, fast):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
     cache = filled_cache(model, tokens, mask, CACHED)
+    with torch.autocast(fast.device, torch.bfloat16):
+        assert_both_refuse(model, tokens, mask, cache, "under torch.bfloat16 autocast")
     assert_both_refuse(model.bfloat16(), tokens, mask, cache, "the model runs in torch.bfloat16")
 
 

@@ -1,0 +1,42 @@
+"""A cache that was saved in format 1 always opens. Never write the files in format_1/ again."""
+
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.contract.cases import CLASSES
+from tests.contract.harness import cached_logits, logits_of
+
+BACKBONE = dict(
+    vocab_size=17, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, head_dim=4
+)
+FIELDS = {
+    "nsa": dict(compress_block_size=2, select_block_size=2, nsa_select_topk=4, sliding_window_size=3),
+    "memory_sparse": dict(n_memory_tokens=2, sparse_topk=3, local_window_size=4, ternary_projections=False),
+    "growing_memory": dict(kv_share_group=1, sliding_window=[4, None], n_sink=1),
+    "mosrah": dict(num_mosrah_heads=4, num_selected_heads=2, window_size=4, n_sink=1),
+}
+TOKENS = (torch.arange(36).view(2, 18) ** 2 // 3) % 17
+MASK = (torch.arange(18) >= torch.tensor([[0], [3]])).long()
+SAVED = 13  # columns
+
+
+@torch.no_grad()
+def exact_model(mechanism):
+    """Its weights come from integers, so they have the same bits on every machine."""
+    model = AutoModelForCausalLM.from_config(CLASSES[mechanism][0](**BACKBONE, **FIELDS[mechanism]))
+    for name, weight in model.named_parameters():
+        values = [zlib.crc32(f"{n**3} {name}".encode()) % 251 - 125 for n in range(weight.numel())]
+        weight.copy_(torch.tensor(values).view_as(weight) / 128)
+    return model.eval()
+
+
+@pytest.mark.parametrize("mechanism", FIELDS)
+def test_a_stored_cache_continues_like_one_pass(mechanism):
+    model = exact_model(mechanism)
+    cache = model.cache_class.load(Path(__file__).with_name("format_1") / f"{mechanism}.safetensors", model)
+    logits = cached_logits(model, TOKENS, cache, [SAVED, SAVED + 1, 18], MASK)
+    torch.testing.assert_close(logits, logits_of(model, TOKENS, attention_mask=MASK)[:, SAVED:])
