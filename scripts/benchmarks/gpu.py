@@ -1,0 +1,162 @@
+"""Attention layers on a GPU, beside the faster of SDPA's flash and cuDNN back ends, and beside fla.
+
+Inputs are random and in bfloat16, with heads of size 128. Our times include selection, gates and cache updates.
+"""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
+
+import fewkeys
+
+from .stack import Stack
+from .timing import medians, print_row, replayed, seconds
+
+HEAD_SIZE, DECODE_BATCH, DECODE_LAYERS = 128, 8, 4
+SDPA = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+Work = Callable[[], Tensor]
+
+
+def random(*shape: int, grad: bool = False) -> Tensor:
+    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16, requires_grad=grad)
+
+
+def random_qkv(batch: int, length: int, heads: int, kv_heads: int, grad: bool = False) -> list[Tensor]:
+    return [random(batch, length, n, HEAD_SIZE, grad=grad) for n in (heads, kv_heads, kv_heads)]
+
+
+def bare_config(kind: Any, heads: int, kv_heads: int, layers: int = 1, **fields: Any) -> Any:
+    """A config for a stack without projections or RoPE."""
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": HEAD_SIZE}
+    return kind(vocab_size=8, hidden_size=16, num_hidden_layers=layers, no_rope_layers=[0] * layers, **shape, **fields)
+
+
+def under(backend: SDPBackend, work: Work) -> Tensor:
+    with sdpa_kernel(backend):
+        return work()
+
+
+def on_each_sdpa(work: Work) -> dict[str, Work]:
+    return {name: partial(under, backend, work) for name, backend in SDPA.items()}
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Work]:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return on_each_sdpa(partial(F.scaled_dot_product_attention, q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True))
+
+
+def report(case: str, sides: dict[str, Callable[[], float]], layers: int = 1) -> None:
+    times = medians(sides)
+    ours = times.pop("ours") / layers
+    peer = min(times, key=times.__getitem__)
+    print_row(case, ours, peer, times[peer])
+
+
+def compare(case: str, ours: Work, peers: dict[str, Work], inputs: list[Tensor] | None = None, layers: int = 1) -> None:
+    """Times the forward, and with `inputs` the backward to them too. Our time is per layer."""
+    sides = {"ours": ours, **peers}
+    with torch.no_grad():
+        report(f"{case}, forward", {name: partial(seconds, work) for name, work in sides.items()}, layers)
+
+    def backward(work: Work) -> float:
+        out = work()
+        return seconds(partial(torch.autograd.grad, out, inputs or [], torch.randn_like(out)))
+
+    if inputs:
+        report(f"{case}, backward", {name: partial(backward, work) for name, work in sides.items()}, layers)
+
+
+def prefill(case: str, config: Any, length: int, backward: bool = False) -> None:
+    qkv = random_qkv(1, length, config.num_attention_heads, config.num_key_value_heads, grad=True)
+    stack, x = Stack(config, qkv), random(1, length, config.hidden_size)
+    compare(case, lambda: stack(x)[0], dense(*qkv), qkv if backward else None, config.num_hidden_layers)
+
+
+@torch.no_grad()
+def decode(case: str, config: Any, length: int) -> None:
+    """One token per row. Both sides replay a CUDA graph, and ours is compiled, as under `generate`'s static cache."""
+    q, k, v = random_qkv(DECODE_BATCH, length, config.num_attention_heads, config.num_key_value_heads)
+    stack, x = Stack(config, [q, k, v]), random(DECODE_BATCH, length, config.hidden_size)
+    cache = stack.model.cache_class(config, max_cache_len=length + 256)
+    stack(x, cache)
+    torch.compiler.reset()
+    step = partial(torch.compile(stack.__call__, fullgraph=True), x[:, -1:].clone(), cache)
+    k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))  # as a cache holds them
+    sides = {"ours": step, **dense(q[:, -1:].clone(), k, v)}
+    timed = {name: replayed(work) for name, work in sides.items()}
+    report(f"{case}, decode at batch {DECODE_BATCH}", timed, config.num_hidden_layers)
+
+
+def nsa(length: int) -> None:
+    for heads, kv_heads in ((64, 4), (32, 8), (16, 8)):
+        prefill(f"nsa {heads}/{kv_heads}", bare_config(fewkeys.NSAConfig, heads, kv_heads), length, backward=True)
+
+
+def nsa_decode(length: int) -> None:
+    for heads in (32, 16):
+        decode(f"nsa {heads}/8", bare_config(fewkeys.NSAConfig, heads, 8, DECODE_LAYERS), length)
+
+
+def nsa_beside_fla(length: int) -> None:
+    """fla has summaries of 64, and no window without flash-attn. We run our window branch all the same, on one key."""
+    if importlib.util.find_spec("fla") is None:
+        print("| nsa beside fla: not run, since fla-core is not installed | | | |")
+        return
+    from fla.ops.nsa import parallel_nsa
+
+    q, k, v = qkv = random_qkv(1, length, 64, 4, grad=True)
+    config = bare_config(fewkeys.NSAConfig, 64, 4, compress_block_size=64, sliding_window_size=1)
+    stack, x, gate = Stack(config, qkv), random(1, length, config.hidden_size), random(1, length, 64).sigmoid()
+    peer = partial(parallel_nsa, q, k, v, g_cmp=gate, g_slc=gate, block_counts=16, block_size=64)
+    compare("nsa 64/4 on fla's settings", lambda: stack(x)[0], {"fla": peer}, qkv)
+
+
+MEMORY_SPARSE = {
+    "head scope": {},
+    "layer scope": {"index_scope": "layer", "num_local_heads": 0},
+}
+
+
+def memory_sparse(length: int, measure: Callable[[str, Any, int], None] = prefill) -> None:
+    for name, fields in MEMORY_SPARSE.items():
+        config = bare_config(fewkeys.MemorySparseConfig, 32, 8, 4, index_topk_freq=4, **fields)
+        measure(f"memory_sparse 32/8, {name}, 1 Full layer in 4", config, length)
+
+
+def memory_sparse_decode(length: int) -> None:
+    memory_sparse(length, decode)
+
+
+def growing_memory(length: int) -> None:
+    prefill("growing_memory 32/8, 8 layers", bare_config(fewkeys.GrowingMemoryConfig, 32, 8, 8), length)
+
+
+def growing_memory_decode(length: int) -> None:
+    decode("growing_memory 32/8, 8 layers", bare_config(fewkeys.GrowingMemoryConfig, 32, 8, 8), length)
+
+
+def mosrah(length: int) -> None:
+    """Routed heads can't be parted from their projections, so both sides are whole attention layers."""
+    shape = {"vocab_size": 8, "hidden_size": 16 * HEAD_SIZE, "num_attention_heads": 16, "num_hidden_layers": 1}
+    stack, x = Stack(fewkeys.MoSRAHConfig(**shape)), random(1, length, 16 * HEAD_SIZE, grad=True)
+    config = LlamaConfig(**shape, attn_implementation="sdpa")
+    llama = LlamaAttention(config, 0).to(x)
+    rotation = LlamaRotaryEmbedding(config).cuda()(x, torch.arange(length, device="cuda")[None])
+    compare("mosrah, whole layer", lambda: stack(x)[0], on_each_sdpa(lambda: llama(x, rotation, None)[0]), [x])
+
+
+CASES = {
+    case.__name__: case
+    for case in (
+        *(nsa, nsa_beside_fla, nsa_decode, memory_sparse, memory_sparse_decode),
+        *(growing_memory, growing_memory_decode, mosrah),
+    )
+}

@@ -1,0 +1,63 @@
+"""Whole models through `generate`, beside a stock Llama of the same shape."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, StoppingCriteria
+
+import fewkeys
+
+from .timing import print_row, synchronize
+
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 2**17,
+}
+
+
+class Stopwatch(StoppingCriteria):
+    """Notes when each token is ready."""
+
+    def __init__(self) -> None:
+        synchronize()
+        self.times = [time.perf_counter()]
+
+    def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
+        synchronize()
+        self.times.append(time.perf_counter())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def time_generate(model: Any, prompt: torch.Tensor, new_tokens: int, **options: Any) -> tuple[float, float]:
+    """Seconds to the first token, and the median for each further one."""
+    watch = Stopwatch()
+    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    mask = torch.ones_like(prompt)
+    model.generate(prompt, attention_mask=mask, stopping_criteria=[watch], pad_token_id=0, **lengths, **options)
+    steps = torch.tensor(watch.times, dtype=torch.float64).diff()
+    return float(steps[0]), float(steps[1:].median())
+
+
+def generate(length: int, caches: Iterable[str | None] = (None, "static")) -> None:
+    """The static cache is what makes `generate` compile the step. Stock has its default, which is its faster."""
+    with torch.device("cuda"):
+        configs = LlamaConfig(**LLAMA_1B), fewkeys.NSAConfig(**LLAMA_1B)
+        stock, ours = (AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval() for config in configs)
+        prompt = torch.randint(LLAMA_1B["vocab_size"], (8, length))
+    for model in (stock, ours):
+        time_generate(model, prompt[:1], 2)
+    case, (stock_prefill, stock_step) = "generate, nsa in Llama-3.2-1B's shape, batch 8", time_generate(stock, prompt, 24)
+    for cache in caches:
+        torch.cuda.empty_cache()
+        time_generate(ours, prompt, 4, cache_implementation=cache)
+        prefill, step = time_generate(ours, prompt, 24, cache_implementation=cache)
+        print_row(f"{case}, {cache or 'default'} cache, prefill", prefill, "stock", stock_prefill)
+        print_row(f"{case}, {cache or 'default'} cache, decode", step, "stock", stock_step)
