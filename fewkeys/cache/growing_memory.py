@@ -1,12 +1,27 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
+from ..ops.rows import take
+from ..ops.types import wide
 from .base import FewKeysCache
 from .layer import CacheLayer
 from .storage import Bounds
 from .window import Window
+
+
+def _running_sums(v: Tensor, past: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`past` plus the sums of v up to each token, and the last of them in the type of `past`.
+
+    Short runs are summed side by side: one long scan is slow on a GPU, and drifts in float32.
+    """
+    length = v.shape[2]
+    run = min(length, 128)
+    within = F.pad(v.to(dtype), (0, 0, 0, -length % run)).unflatten(2, (-1, run)).cumsum(3)
+    before = torch.cat([past, within[:, :, :, -1].to(past.dtype)], 2).cumsum(2)
+    return (within + before[:, :, :-1, None].to(dtype)).flatten(2, 3)[:, :, :length], before[:, :, -1:]
 
 
 class GrowingMemoryLayer(CacheLayer):
@@ -21,20 +36,19 @@ class GrowingMemoryLayer(CacheLayer):
 
     def running_mean(self, v: Tensor, layout: Layout) -> Tensor:
         """At each token, the mean of its document's values so far: (B, Hkv, T, D)."""
-        # Documents are told apart by subtracting sums, and float64 keeps one from showing in the next.
-        dtype = torch.float32 if v.is_mps else torch.float64
-        live_v = v if layout.plain else v.where(layout.live[:, None, :, None], 0)
-        sums = live_v.mT.cumsum(3, dtype=dtype)  # (B, Hkv, D, T): a scan is fastest along the last dimension
-        past = self.tensors.get("value_sum", sums.new_zeros(*sums.shape[:3], 1))
-        if not layout.plain:
+        exact = torch.float32 if v.is_mps else torch.float64
+        past = self.tensors.get("value_sum", v.new_zeros(*v.shape[:2], v.shape[3], 1, dtype=exact)).mT
+        if layout.plain:
+            sums, total = _running_sums(v, past, wide(v.dtype))
+        else:
+            # Documents are told apart by subtracting sums, and float64 keeps one from showing in the next.
+            sums, _ = _running_sums(v.where(layout.live[:, None, :, None], 0), past, exact)
             columns = torch.arange(1, v.shape[2] + 1, device=v.device)
             opened_at = (layout.opens_document * columns).cummax(1).values  # 0 for a document from the past
-            before = torch.cat([-past, torch.zeros_like(past), sums[..., :-1]], 3)
-            sums = sums - before.gather(3, opened_at[:, None, None].expand_as(sums))
-        elif not layout.fresh:
-            sums = sums + past
-        self.set("value_sum", sums[..., -1:])
-        return (sums / (layout.index + 1)[:, None, None]).mT.to(v.dtype, memory_format=torch.contiguous_format)
+            sums = sums - take(torch.cat([torch.zeros_like(past), past, sums[:, :, :-1]], 2), opened_at[:, None])
+            total = sums[:, :, -1:]
+        self.set("value_sum", total.mT)
+        return (sums / (layout.index + 1)[:, None, :, None]).to(v.dtype)
 
     def crop(self, now: Bounds, then: Bounds) -> None:
         super().crop(now, then)

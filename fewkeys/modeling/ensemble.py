@@ -20,6 +20,7 @@ class Packing(NamedTuple):
     store: MoSRAHLayer
     layout: Layout  # with one row per row and head
     heads: Tensor | None = None  # (B, K): in a decode step, the only active heads
+    weights: Tensor | None = None  # (B, L, T): applied before the output matrices, where vectors are short
 
 
 class BottleneckedEnsembleAttention(nn.Module):
@@ -56,16 +57,18 @@ class BottleneckedEnsembleAttention(nn.Module):
             self._check_shapes(packed_embeddings, position_ids, active_mask)
             packed_embeddings = packed_embeddings.where(active_mask.bool()[..., None], 0)
             packing = self._continue(active_mask.bool(), cache)
-        store, layout, heads = packing
-        q, k, v = (
-            _project(packed_embeddings, weight, heads).flatten(0, 1)[:, None]  # (B * L, 1, T, D)
-            for weight in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        store, layout, heads, weights = packing
+        matrices = [self.q_proj, self.k_proj, self.v_proj]
+        if packed_embeddings.shape[2] > self.config.hidden_size:  # then reading the input once saves more than joining
+            matrices = [torch.cat(matrices, 2)]
+        projected = [_project(packed_embeddings, matrix, heads).flatten(0, 1)[:, None] for matrix in matrices]
+        q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 3)  # each (B * L, 1, T, D)
         rotation = self.rope.at(position_ids.flatten(0, 1), q.dtype)
         k, v, *_ = store.extend(rotation.apply(k), v, layout)
-        ops = Primitives(self.config.backend, q, dropout=self.config.attention_dropout if self.training else 0.0)
-        out = ops.window(rotation.apply(q), k, v, layout)
-        return _project(out[:, 0].unflatten(0, active_mask.shape[:2]), self.o_proj, heads)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        ops = Primitives(self.config.backend, q, dropout=dropout, n_keys=layout.n_slots * store.round)
+        out = ops.window(rotation.apply(q), k, v, layout)[:, 0].unflatten(0, active_mask.shape[:2])
+        return _project(out if weights is None else out * weights[..., None].to(out.dtype), self.o_proj, heads)
 
     def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> Packing:
         if cache is not None and getattr(cache, "mechanism", None) != "mosrah":

@@ -49,12 +49,14 @@ class GrowingMemoryAttention(Attention):
             if self.writes:
                 memory = self._write(cache.running_mean(new_v, step.layout), memory)
         q = self.queries(x)
-        ops = self.primitives(q)
+        ops = self.primitives(q, step)
         k, v, layout = seen
         window = config.at_layer("sliding_window", self.layer_idx)
         heads = ops.window(self.rotate(q, step), k, v, layout, window, config.n_sink)
         if self.n_slots:
-            heads = torch.addcmul(heads, self._read(ops, q, memory), self.memory_gate(heads))
+            gate = self.memory_gate(heads)
+            weights = torch.cat([torch.ones_like(gate), gate]).view(2, 1, 1, 1)
+            heads = ops.mix([heads, self._read(ops, q, memory)], weights)
         return self.output(heads), *seen, *memory
 
     def _write(self, mean: Tensor, memory: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

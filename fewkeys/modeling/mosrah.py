@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
+from ..ops.dispatch import Routes, move
 from ..ops.layout import assign_slots
 from ..ops.types import wide
 from .attention import Step, WindowAttention
@@ -38,9 +39,8 @@ class MoSRAHAttention(nn.Module):
         )
         cache.record_routes(heads, layout)
         routed = head_mask(heads, logits.shape[2], layout.live)
-        weights = logits.gather(2, heads).softmax(2)
-        by_head = self._attend(x, heads, routed, step)
-        out = self.local(x, residual, step)[0] + (weights[:, :, None].to(by_head.dtype) @ by_head)[:, :, 0]
+        weights = torch.zeros_like(logits).scatter(2, heads, logits.gather(2, heads).softmax(2))
+        out = self.local(x, residual, step)[0] + self._attend(x, heads, routed, weights, step)
         if x.shape[1] == 1 and not layout.fresh:  # decoding needs no losses
             return (out,)
         loss = (regret_loss if balanced else balance_loss)(logits.softmax(2), routed, count, layout) * layout.live
@@ -49,8 +49,8 @@ class MoSRAHAttention(nn.Module):
             loss, load = shared[0] + loss, torch.cat([shared[1], load])
         return out, loss, load, *shared[2:], logits
 
-    def _attend(self, x: Tensor, heads: Tensor, routed: Tensor, step: Step) -> Tensor:
-        """Packs the tokens by head, runs the heads, and returns each token's K outputs: (B, T, K, d)."""
+    def _attend(self, x: Tensor, heads: Tensor, routed: Tensor, weights: Tensor, step: Step) -> Tensor:
+        """Packs the tokens by head, runs the heads, and returns each token's weighted sum of their outputs."""
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
         batch, length, n_heads = routed.shape
         routed, past = routed.mT, cache.head_bounds(x)  # (B, L, T)
@@ -70,14 +70,13 @@ class MoSRAHAttention(nn.Module):
         else:
             positions = (stop - start - 1).gather(2, tokens)
         rows = torch.arange(batch, device=x.device)[:, None, None]
-        packed = _rows(x, rows * length + tokens)
+        places = (rows * n_heads + heads) * width + rank.mT.gather(2, heads).clamp(min=0)
+        routes = Routes((rows * length + tokens).flatten(), places.flatten(0, 1), routed.any(1).view(-1, 1))
+        packed = move(x.flatten(0, 1), routes, to_heads=True).unflatten(0, tokens.shape)
         few = heads[:, 0] if length == 1 and heads.numel() <= n_heads else None  # more rows need all the weights anyway
-        out = self.ensemble(packed, positions, active, packing=Packing(cache, layout, few))
-        return _rows(out, (rows * n_heads + heads) * width + rank.mT.gather(2, heads).clamp(min=0))
-
-
-def _rows(x: Tensor, index: Tensor) -> Tensor:
-    return x.flatten(0, -2).index_select(0, index.flatten()).unflatten(0, index.shape)
+        packing = Packing(cache, layout, few, weights.mT.gather(2, tokens) * active)
+        out = self.ensemble(packed, positions, active, packing=packing)
+        return move(out.flatten(0, 2), routes, to_heads=False).unflatten(0, (batch, length))
 
 
 @dataclass

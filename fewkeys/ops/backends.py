@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .llvm.support import LLVM_OBSTACLE
 from .tiled.attention import attend_tiled, attend_tiled_backward
 from .tiled.selection import select_tiled
 from .types import EMPTY, Ballot, Blocks, Partial, Reading, Span, Voters, wide
@@ -15,6 +16,7 @@ from .types import EMPTY, Ballot, Blocks, Partial, Reading, Span, Voters, wide
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _KERNEL_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KERNEL_MAX_HEAD_SIZE = 256
+_LLVM_FROM_KEYS = 256  # a shorter input would wait longer for the compiler than for its attention
 
 
 class Backend(NamedTuple):
@@ -27,14 +29,20 @@ class Backend(NamedTuple):
 def _load(name: str) -> Backend:
     if name == "tiled":
         return Backend(attend_tiled, attend_tiled_backward, select_tiled)
+    if name == "llvm":
+        from .llvm.attention import attend_llvm, attend_llvm_backward
+        from .llvm.selection import select_llvm
+
+        return Backend(attend_llvm, attend_llvm_backward, select_llvm)
     from .kernels.attention import attend_triton, attend_triton_backward
     from .kernels.selection import select_triton
 
     return Backend(attend_triton, attend_triton_backward, select_triton)
 
 
-def _triton_obstacle(q: Tensor, dropout: float) -> str | None:
-    if not HAS_TRITON:
+def _obstacle(name: str, q: Tensor, dropout: float) -> str | None:
+    """Why the "triton" or "llvm" kernels cannot run."""
+    if name == "triton" and not HAS_TRITON:
         return "Triton is not installed"
     if q.dtype not in _KERNEL_TYPES:
         return f"the kernels take bfloat16, float16 and float32, not {q.dtype}"
@@ -42,6 +50,8 @@ def _triton_obstacle(q: Tensor, dropout: float) -> str | None:
         return f"the kernels take head sizes up to {_KERNEL_MAX_HEAD_SIZE}, not {q.shape[-1]}"
     if dropout:
         return "the kernels have no attention_dropout"
+    if name == "llvm":
+        return LLVM_OBSTACLE if q.is_cpu else f"the kernels need CPU tensors, and these are on {q.device}"
     if not q.is_cuda:
         from .kernels.launch import INTERPRETED
 
@@ -49,12 +59,14 @@ def _triton_obstacle(q: Tensor, dropout: float) -> str | None:
     return None
 
 
-def resolve_backend(name: str, q: Tensor, dropout: float) -> str:
+def resolve_backend(name: str, q: Tensor, dropout: float, n_keys: int) -> str:
     """The back end that will run. One that is asked for by name runs or raises."""
     if name == "auto":
-        return "tiled"
-    if name == "triton" and (obstacle := _triton_obstacle(q, dropout)):
-        raise ValueError(f'attention_backend="triton" cannot run: {obstacle}. Use "auto" or "tiled".')
+        kernels = "triton" if q.is_cuda else "llvm"
+        usable = _obstacle(kernels, q, dropout) is None
+        return kernels if usable and (q.is_cuda or n_keys >= _LLVM_FROM_KEYS) else "tiled"
+    if name in ("triton", "llvm") and (obstacle := _obstacle(name, q, dropout)):
+        raise ValueError(f'attention_backend="{name}" cannot run: {obstacle}. Use "auto" or "tiled".')
     return name
 
 
@@ -88,8 +100,7 @@ class _Attend(torch.autograd.Function):
 _NAMESPACE = re.sub(r"\W", "_", __name__, flags=re.ASCII)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::attend", mutates_args=())
-def _attend_op(
+def _attend_flat(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -108,16 +119,15 @@ def _attend_op(
     return out.contiguous(), lse.contiguous()
 
 
-@_attend_op.register_fake
-def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _attend_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::select", mutates_args=())
-def _select_op(
+def _select_flat(
     flat_voters: list[Tensor | None],
     lo: Tensor,
     hi: Tensor,
+    width: int,
     count: int,
     lists: int | None,
     pool: int,
@@ -126,13 +136,31 @@ def _select_op(
 ) -> Tensor:
     groups: Any = (flat_voters[n : n + 6] for n in range(0, len(flat_voters), 6))
     voters = [Voters(q, k, Span(first, stop), offset, lse) for q, k, first, stop, offset, lse in groups]
-    return _load(backend).select(voters, Ballot(Span(lo, hi), count, lists, pool), scale)
+    return _load(backend).select(voters, Ballot(Span(lo, hi, width=width), count, lists, pool), scale)
 
 
-@_select_op.register_fake
-def _(flat_voters: list[Tensor], lo: Tensor, hi: Tensor, count: int, lists: int | None, *_: Any) -> Tensor:
+def _select_shapes(
+    flat_voters: list[Tensor], lo: Tensor, hi: Tensor, width: int, count: int, lists: int | None, *_: Any
+) -> Tensor:
     batch, heads, length, _size = flat_voters[0].shape
     return lo.new_empty(batch, lists or heads, length, count)
+
+
+def _operators(name: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> tuple[Any, Any]:
+    """One for back ends that read bounds back to the host, which a CUDA graph must leave out, and one for Triton."""
+    reading_back, replayable = (
+        torch.library.custom_op(f"{_NAMESPACE}::{name}{suffix}", function, mutates_args=(), tags=tags)
+        for suffix, tags in (("", (torch.Tag.cudagraph_unsafe,)), ("_replayable", ()))
+    )
+    for operator in (reading_back, replayable):
+        operator.register_fake(shapes)
+    return reading_back, replayable
+
+
+_ATTEND, _SELECT = (
+    _operators("attend", _attend_flat, _attend_shapes),
+    _operators("select", _select_flat, _select_shapes),
+)
 
 
 @torch.compiler.disable
@@ -148,9 +176,8 @@ def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Readin
         return _load(backend).attend(q, k, v, reading)
     span, blocks = reading.span, reading.only if reading.skip is None else reading.skip
     ids, size = (None, 1) if blocks is None else blocks
-    return Partial(
-        *_attend_op(q, k, v, span.lo, span.hi, span.width, reading.scale, ids, size, reading.skip is not None, backend)
-    )
+    flat = q, k, v, span.lo, span.hi, span.width, reading.scale, ids, size, reading.skip is not None, backend
+    return Partial(*_ATTEND[backend == "triton"](*flat))
 
 
 def select_sparse(backend: str, voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
@@ -158,4 +185,5 @@ def select_sparse(backend: str, voters: list[Voters], ballot: Ballot, scale: flo
         return _load(backend).select(voters, ballot, scale)
     flat = [x for q, k, span, offset, lse in voters for x in (q, k, span.lo, span.hi, offset, lse)]
     candidates, count, lists, pool = ballot
-    return _select_op(flat, candidates.lo, candidates.hi, count, lists, pool, scale, backend)
+    bounds = candidates.lo, candidates.hi, candidates.width
+    return _SELECT[backend == "triton"](flat, *bounds, count, lists, pool, scale, backend)

@@ -99,9 +99,8 @@ class Layout(Memo):
                 lo = torch.maximum(lo, self.stop - window)
             hi = torch.where(self.live, self.stop - skip, 0)
             whole = (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
-            return Span(
-                lo // unit, hi // unit, whole and self.plain and self.fresh, min(window or self.n_slots, self.n_slots)
-            )
+            width = -(-min(window or self.n_slots, self.n_slots) // unit)
+            return Span(lo // unit, hi // unit, causal=whole and self.plain and self.fresh, width=width)
 
         return self.once(("span", window, skip, unit, sinks), build)
 

@@ -23,7 +23,9 @@ def take(x: Tensor, positions: Tensor) -> Tensor:
 
 def put_(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
     """x[b, :, positions[b, n]] = values[b, :, n], in place. Positions are (B, n) or (1, n)."""
-    return x.scatter_(2, positions[:, None, :, None].expand_as(values), values)
+    # Indexing, because torch.compile turns a scatter into a copy of the whole of x.
+    rows, heads = (torch.arange(size, device=x.device) for size in x.shape[:2])
+    return x.index_put_((rows[:, None, None], heads[:, None], positions[:, None]), values)
 
 
 def place(values: Tensor, positions: Tensor, live: Tensor, length: int) -> Tensor:

@@ -37,7 +37,7 @@ class Span(Memo):
     """Query t of row b sees the keys lo[b, t] <= j < hi[b, t].
 
     The bounds are (B, T), or (1, T) where all rows agree. Among the queries that see anything, neither falls along a
-    row. `causal` promises lo = 0 and hi = t + 1. `width` is about the most that a query sees, and only guides tiling.
+    row. `causal` promises lo = 0 and hi = t + 1. No query sees more than `width` keys.
     """
 
     def __init__(self, lo: Tensor, hi: Tensor, causal: bool = False, width: int = 2**30) -> None:
@@ -53,7 +53,7 @@ class Span(Memo):
         rows = rows if len(self.lo) > 1 else slice(None)
         if self.lo[rows, queries].shape == self.lo.shape:
             return self
-        return Span(self.lo[rows, queries], self.hi[rows, queries])
+        return Span(self.lo[rows, queries], self.hi[rows, queries], width=self.width)
 
 
 class Blocks(NamedTuple):

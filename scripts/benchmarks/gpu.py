@@ -16,13 +16,16 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 import fewkeys
+from fewkeys.ops.layout import Layout
+from fewkeys.ops.primitives import Primitives
 
 from .stack import Stack
 from .timing import medians, print_row, replayed, seconds
 
-HEAD_SIZE, DECODE_BATCH, DECODE_LAYERS = 128, 8, 4
+HEAD_SIZE, DECODE_BATCH, LAYERS = 128, 8, 4
 SDPA = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 Work = Callable[[], Tensor]
+Peers = Callable[[Tensor, Tensor, Tensor], dict[str, Work]]
 
 
 def random(*shape: int, grad: bool = False) -> Tensor:
@@ -33,7 +36,7 @@ def random_qkv(batch: int, length: int, heads: int, kv_heads: int, grad: bool = 
     return [random(batch, length, n, HEAD_SIZE, grad=grad) for n in (heads, kv_heads, kv_heads)]
 
 
-def bare_config(kind: Any, heads: int, kv_heads: int, layers: int = 1, **fields: Any) -> Any:
+def bare_config(kind: Any, heads: int, kv_heads: int, layers: int = LAYERS, **fields: Any) -> Any:
     """A config for a stack without projections or RoPE."""
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": HEAD_SIZE}
     return kind(vocab_size=8, hidden_size=16, num_hidden_layers=layers, no_rope_layers=[0] * layers, **shape, **fields)
@@ -60,24 +63,27 @@ def report(case: str, sides: dict[str, Callable[[], float]], layers: int = 1) ->
     print_row(case, ours, peer, times[peer])
 
 
-def compare(case: str, ours: Work, peers: dict[str, Work], inputs: list[Tensor] | None = None, layers: int = 1) -> None:
-    """Times the forward, and with `inputs` the backward to them too. Our time is per layer."""
-    sides = {"ours": ours, **peers}
-    with torch.no_grad():
-        report(f"{case}, forward", {name: partial(seconds, work) for name, work in sides.items()}, layers)
+@torch.no_grad()
+def forward(case: str, sides: dict[str, Work], layers: int = 1) -> None:
+    """Our time is per layer."""
+    report(f"{case}, forward", {name: partial(seconds, work) for name, work in sides.items()}, layers)
 
-    def backward(work: Work) -> float:
+
+def backward(case: str, sides: dict[str, Work], inputs: list[Tensor]) -> None:
+    def measure(work: Work) -> float:
         out = work()
-        return seconds(partial(torch.autograd.grad, out, inputs or [], torch.randn_like(out)))
+        return seconds(partial(torch.autograd.grad, out, inputs, torch.randn_like(out), allow_unused=True))
 
-    if inputs:
-        report(f"{case}, backward", {name: partial(backward, work) for name, work in sides.items()}, layers)
+    report(f"{case}, backward", {name: partial(measure, work) for name, work in sides.items()})
 
 
-def prefill(case: str, config: Any, length: int, backward: bool = False) -> None:
+def prefill(case: str, config: Any, length: int, peers: Peers = dense, train: bool = False) -> None:
     qkv = random_qkv(1, length, config.num_attention_heads, config.num_key_value_heads, grad=True)
     stack, x = Stack(config, qkv), random(1, length, config.hidden_size)
-    compare(case, lambda: stack(x)[0], dense(*qkv), qkv if backward else None, config.num_hidden_layers)
+    forward(case, {"ours": lambda: stack(x)[0], **peers(*qkv)}, config.num_hidden_layers)
+    if train:
+        del stack.model.layers[1:]
+        backward(case, {"ours": lambda: stack(x)[0], **peers(*qkv)}, qkv)
 
 
 @torch.no_grad()
@@ -97,12 +103,12 @@ def decode(case: str, config: Any, length: int) -> None:
 
 def nsa(length: int) -> None:
     for heads, kv_heads in ((64, 4), (32, 8), (16, 8)):
-        prefill(f"nsa {heads}/{kv_heads}", bare_config(fewkeys.NSAConfig, heads, kv_heads), length, backward=True)
+        prefill(f"nsa {heads}/{kv_heads}", bare_config(fewkeys.NSAConfig, heads, kv_heads), length, train=True)
 
 
 def nsa_decode(length: int) -> None:
     for heads in (32, 16):
-        decode(f"nsa {heads}/8", bare_config(fewkeys.NSAConfig, heads, 8, DECODE_LAYERS), length)
+        decode(f"nsa {heads}/8", bare_config(fewkeys.NSAConfig, heads, 8), length)
 
 
 def nsa_beside_fla(length: int) -> None:
@@ -112,11 +118,12 @@ def nsa_beside_fla(length: int) -> None:
         return
     from fla.ops.nsa import parallel_nsa
 
-    q, k, v = qkv = random_qkv(1, length, 64, 4, grad=True)
+    def fla(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Work]:
+        gate = random(*q.shape[:3]).sigmoid()
+        return {"fla": partial(parallel_nsa, q, k, v, g_cmp=gate, g_slc=gate, block_counts=16, block_size=64)}
+
     config = bare_config(fewkeys.NSAConfig, 64, 4, compress_block_size=64, sliding_window_size=1)
-    stack, x, gate = Stack(config, qkv), random(1, length, config.hidden_size), random(1, length, 64).sigmoid()
-    peer = partial(parallel_nsa, q, k, v, g_cmp=gate, g_slc=gate, block_counts=16, block_size=64)
-    compare("nsa 64/4 on fla's settings", lambda: stack(x)[0], {"fla": peer}, qkv)
+    prefill("nsa 64/4 on fla's settings", config, length, fla, train=True)
 
 
 MEMORY_SPARSE = {
@@ -127,7 +134,7 @@ MEMORY_SPARSE = {
 
 def memory_sparse(length: int, measure: Callable[[str, Any, int], None] = prefill) -> None:
     for name, fields in MEMORY_SPARSE.items():
-        config = bare_config(fewkeys.MemorySparseConfig, 32, 8, 4, index_topk_freq=4, **fields)
+        config = bare_config(fewkeys.MemorySparseConfig, 32, 8, index_topk_freq=4, **fields)
         measure(f"memory_sparse 32/8, {name}, 1 Full layer in 4", config, length)
 
 
@@ -150,13 +157,33 @@ def mosrah(length: int) -> None:
     config = LlamaConfig(**shape, attn_implementation="sdpa")
     llama = LlamaAttention(config, 0).to(x)
     rotation = LlamaRotaryEmbedding(config).cuda()(x, torch.arange(length, device="cuda")[None])
-    compare("mosrah, whole layer", lambda: stack(x)[0], on_each_sdpa(lambda: llama(x, rotation, None)[0]), [x])
+    sides = {"ours": lambda: stack(x)[0], **on_each_sdpa(lambda: llama(x, rotation, None)[0])}
+    forward("mosrah, whole layer", sides)
+    backward("mosrah, whole layer", sides, [x])
+
+
+def mosrah_attention(length: int) -> None:
+    """The window and 16 routed heads with a quarter of the tokens each: no routing, packing or projections."""
+    local, routed = random_qkv(1, length, 16, 16, grad=True), random_qkv(16, length // 4, 1, 1, grad=True)
+    layouts = [Layout.without_past(x[0].new_ones(x[0].shape[:2], dtype=torch.bool), None) for x in (local, routed)]
+    ops = Primitives("auto", local[0])
+
+    def attend(qkv: list[Tensor], layout: Layout, window: int | None) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return ops.window(q, k, v, layout, window).transpose(1, 2).flatten()
+
+    def ours() -> Tensor:
+        return torch.cat([attend(local, layouts[0], 128), attend(routed, layouts[1], None)])
+
+    sides = {"ours": ours, **dense(*local)}
+    forward("mosrah, attention alone", sides)
+    backward("mosrah, attention alone", sides, local + routed)
 
 
 CASES = {
     case.__name__: case
     for case in (
         *(nsa, nsa_beside_fla, nsa_decode, memory_sparse, memory_sparse_decode),
-        *(growing_memory, growing_memory_decode, mosrah),
+        *(growing_memory, growing_memory_decode, mosrah, mosrah_attention),
     )
 }

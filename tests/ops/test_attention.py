@@ -28,11 +28,11 @@ def skipping(size):
     return call
 
 
-def listed(size, count, lists):
+def listed(size, count, lists, window=None):
     def call(ops, q, k, v, layout, shape):
         n_lists = {"layer": 1, "group": shape.kv_heads, "head": q.shape[1]}[lists]
         ids = make_lists(shape, n_lists, count, -(-k.shape[2] // size), q.device)
-        return ops.blocks(q, k, v, layout.span(60, skip=2), Blocks(ids, size))
+        return ops.blocks(q, k, v, layout.span(window, skip=2), Blocks(ids, size))
 
     return call
 
@@ -43,9 +43,10 @@ CALLS = {
     "summaries": band(unit=4),
     "skip 1": skipping(1),
     "skip 3": skipping(3),
-    "blocks of 16": listed(16, 3, "group"),
-    "blocks of 12, one list": listed(12, 4, "layer"),
-    "blocks of 3": listed(3, 30, "group"),
+    "blocks of 16": listed(16, 2, "group"),
+    "blocks of 12, one list": listed(12, 2, "layer", window=60),
+    "blocks of 3": listed(3, 9, "group", window=60),
+    "most of a window": listed(1, 40, "head", window=30),
     "tokens by head": listed(1, 20, "head"),
 }
 
@@ -66,7 +67,7 @@ def test_matches_eager(backend, where, call, shape):
     shape = SHAPES[shape]
     if backend == "triton" and where == "cpu" and call in ("blocks of 3", "tokens by head"):
         shape = shape._replace(queries=min(shape.queries, 5), past=shape.past + 60)  # each query is a slow program
-    dtype, tolerance = (torch.float32, 2e-5) if backend == "triton" else (torch.float64, 1e-12)
+    dtype, tolerance = (torch.float64, 1e-12) if backend == "tiled" else (torch.float32, 2e-5)
     expected = results("eager", CALLS[call], shape, torch.float64, where)
     torch.testing.assert_close(
         results(backend, CALLS[call], shape, dtype, where), expected, atol=tolerance, rtol=tolerance
@@ -78,7 +79,9 @@ def test_matches_eager(backend, where, call, shape):
 @pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 80), (4, 128), (16, 64), (2, 256)])
 def test_half_precision_is_about_as_close_as_eager(backend, where, call, dtype, group, head_size):
     shape = Shape(queries=700, kv_heads=2, group=group, head_size=head_size, ragged=True)
-    if where == "cpu":
+    if backend == "llvm":
+        shape = shape._replace(queries=90, past=100)
+    elif where == "cpu":
         if (backend == "triton" and dtype == torch.bfloat16) or group != 3:
             pytest.skip("the interpreter has no bfloat16, and only a GPU tiles by head size")
         shape = shape._replace(queries=4 if call == "blocks of 3" else 40, past=100)
@@ -89,7 +92,7 @@ def test_half_precision_is_about_as_close_as_eager(backend, where, call, dtype, 
 
 
 def test_long_spans_are_merged_across_tiles(backend, where):
-    shape = Shape(queries=130 if backend == "tiled" else 2, past=2300, kv_heads=1, group=2, ragged=True)
+    shape = Shape(queries=2 if backend == "triton" else 130, past=2300, kv_heads=1, group=2, ragged=True)
     expected = results("eager", CALLS["causal"], shape, torch.float64, where)
     torch.testing.assert_close(
         results(backend, CALLS["causal"], shape, torch.float32, where), expected, atol=2e-5, rtol=2e-5

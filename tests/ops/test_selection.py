@@ -19,7 +19,7 @@ SHAPES = {
 
 
 def picked(backend, voters, ballot):
-    dtype = torch.float32 if backend == "triton" else torch.float64
+    dtype = torch.float32 if backend in ("triton", "llvm") else torch.float64
     voters = [voter._replace(q=voter.q.to(dtype), k=voter.k.to(dtype)) for voter in voters]
     return Primitives(backend, voters[0].q).select(voters, ballot).sort().values
 
@@ -58,6 +58,13 @@ def test_windowed_heads_vote_from_their_own_storage(backend, where, shape):
     offset, window = layout.stop[:, -1:] - 40, layout.span(20)
     local = Voters(local_q, local_k, Span((window.lo - offset).clamp(min=0), window.hi - offset), offset)
     assert_same_picks(backend, [local, Voters(q, k, layout.span())], Ballot(layout.span(skip=2), 9, lists=1))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_candidates_in_a_window(backend, where, shape):
+    layout = make_layout(SHAPES[shape], where)
+    q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
+    assert_same_picks(backend, [Voters(q, k, layout.span(25))], Ballot(layout.span(25, skip=2), 5, lists=None))
 
 
 @settings(max_examples=60)

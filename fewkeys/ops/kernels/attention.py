@@ -5,16 +5,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..types import Partial, Reading
-from .band import attend_band, attend_band_backward
+from ..types import Blocks, Partial, Reading, Span
+from .band import attend_band
+from .band_backward import attend_band_backward
 from .by_block import attend_by_block, attend_by_block_backward, fits_by_block
 from .by_query import attend_by_query, attend_by_query_backward
 from .launch import token_major
 from .mix import vector_dots
 
 
-def _kernels(q: Tensor, k: Tensor, reading: Reading) -> tuple[Callable[..., None], Callable[..., None]]:
-    if reading.only is None:
+def _lists_half_the_span(blocks: Blocks, span: Span) -> bool:
+    """Then reading the whole span under a mask costs less than gathering."""
+    length, n_listed = blocks.ids.shape[2:]
+    return length >= 16 and n_listed <= 128 and span.width <= 2 * n_listed * blocks.size
+
+
+def _kernels(q: Tensor, k: Tensor, reading: Reading) -> tuple[Callable[..., None], Callable[..., tuple[Tensor, ...]]]:
+    if reading.only is None or _lists_half_the_span(reading.only, reading.span):
         return attend_band, attend_band_backward
     if reading.only.are_shared(k.shape[2]) and fits_by_block(q, reading.only.size):
         return attend_by_block, attend_by_block_backward
@@ -34,8 +41,7 @@ def attend_triton_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_out = token_major(grad.out)
     delta = vector_dots(token_major(result.out), d_out).sub_(grad.lse.transpose(1, 2))
-    # Several programs add to a key's gradient, so it is kept in float32.
-    d_q, (d_k, d_v) = torch.empty_like(d_out), (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+    d_q = torch.empty_like(d_out)
     with torch.cuda.device_of(q):
-        _kernels(q, k, reading)[1](q, k, v, reading, (d_out, token_major(result.lse), delta), (d_q, d_k, d_v))
+        d_k, d_v = _kernels(q, k, reading)[1](q, k, v, reading, (d_out, token_major(result.lse), delta), d_q)
     return d_q.transpose(1, 2), d_k.to(k.dtype), d_v.to(v.dtype)

@@ -2,6 +2,7 @@
 
 List entries are sorted by block and dealt out in equal runs, so a popular block is shared among many programs, and
 a group of any size fills the tiles. Each entry gives a partial result, and `combine` merges those of a query.
+Work goes in pieces that bound the memory of those results, and that keep offsets within 32 bits.
 """
 
 import torch
@@ -9,87 +10,107 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import EMPTY, Reading
+from ..types import Reading, Span
 from .combine import combine
-from .launch import bounds, cdiv, head_sizes, padded, pieces, strided, tile_for
+from .launch import bounds, cdiv, head_sizes, key_gradients, padded, pieces, strided, tile_for, token_major
 from .tile_math import (
     LOG2E,
     NOTHING,
     add_to_vectors,
     hide_outside,
+    load_run,
     load_upstream,
     load_vectors,
     product,
     softmax_gradient,
-    softmax_store,
     store_vectors,
-    vectors_at,
 )
 
-_PAIRS_PER_PROGRAM = 1024
+_PAIRS_PER_PROGRAM = 512
 
 
-@triton.jit(do_not_specialize=["span_step", "n_entries", "n_blocks", "n_keys", "length", "n_rows"])
+@triton.jit(do_not_specialize=["span_step", "n_entries", "n_blocks", "length", "unused"])
+def _label_kernel(
+    ids_at: tl.tensor, ids_strides: tl.tuple, lo_at: tl.tensor, hi_at: tl.tensor, span_step: tl.tensor,
+    labels_at: tl.tensor, part_lse_at: tl.tensor,
+    n_entries: tl.tensor, n_blocks: tl.tensor, length: tl.tensor, unused: tl.tensor,
+    UNITS: tl.constexpr, LISTS: tl.constexpr, LISTED: tl.constexpr, SIZE: tl.constexpr, G: tl.constexpr,
+    ENTRIES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Labels each entry (row, query, unit, rank) by its row, unit and block, and by whether its span cuts the block."""
+    entry = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
+    valid, unit, token = entry < n_entries, entry // LISTED % UNITS, entry // (LISTED * UNITS)
+    row, query = token // length, token % length
+    lists = row.to(tl.int64) * ids_strides[0] + (unit // (UNITS // LISTS)).to(tl.int64) * ids_strides[1]
+    block = tl.load(ids_at + lists + query * ids_strides[2] + entry % LISTED, valid)
+    lo, hi = tl.load(lo_at + row * span_step + query, valid), tl.load(hi_at + row * span_step + query, valid)
+    first = block * SIZE
+    used = tl.maximum(first, lo) < tl.minimum(first + SIZE, hi)
+    label = ((row * UNITS + unit) * n_blocks + block) * 2 + ((first < lo) | (first + SIZE > hi))
+    tl.store(labels_at + entry, tl.where(used, label, unused), valid)
+    for member in range(G):
+        tl.store(part_lse_at + entry * G + member, NOTHING, valid & ~used)
+
+
+@triton.jit(do_not_specialize=["span_step", "n_entries", "n_blocks", "n_keys", "length", "unused"])
 def _by_block_kernel(
-    q_at: tl.tensor, q_strides: tl.tuple, k_at: tl.tensor, k_strides: tl.tuple, v_at: tl.tensor, v_strides: tl.tuple,
-    lo_at: tl.tensor, hi_at: tl.tensor, span_step: tl.tensor, blocks_at: tl.tensor, entries_at: tl.tensor,
+    q_at: tl.tensor, k_at: tl.tensor, k_strides: tl.tuple, v_at: tl.tensor, v_strides: tl.tuple,
+    lo_at: tl.tensor, hi_at: tl.tensor, span_step: tl.tensor, labels_at: tl.tensor, entries_at: tl.tensor,
     parts_at: tl.tensor, part_lse_at: tl.tensor, upstream: tl.tuple, d_k_at: tl.tensor, d_v_at: tl.tensor,
-    scale: tl.tensor, n_entries: tl.tensor, n_blocks: tl.tensor, n_keys: tl.tensor, length: tl.tensor, n_rows: tl.tensor,
-    H: tl.constexpr, HKV: tl.constexpr, G: tl.constexpr, LISTED: tl.constexpr, SIZE: tl.constexpr, RUN: tl.constexpr,
-    D: tl.constexpr, WIDE_D: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    scale: tl.tensor, n_keys: tl.tensor,
+    n_entries: tl.tensor, n_blocks: tl.tensor, length: tl.tensor, unused: tl.tensor,
+    UNITS: tl.constexpr, HKV: tl.constexpr, G: tl.constexpr, LISTED: tl.constexpr, SIZE: tl.constexpr,
+    RUN: tl.constexpr, D: tl.constexpr, WIDE_D: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Partial outputs, or, given `upstream`, partial query gradients and the keys' and values' own."""
     position = tl.program_id(0) * RUN
     run = position + tl.arange(0, RUN)
-    unused = n_rows * (H // G) * n_blocks
-    run_blocks = tl.load(blocks_at + run, run < n_entries, other=0).to(tl.int32)
-    run_blocks = tl.where(run < n_entries, run_blocks, unused)
-    end = position + tl.sum((run_blocks < unused).to(tl.int32))
+    labels = tl.where(run < n_entries, tl.load(labels_at + run, run < n_entries).to(tl.int32), unused)
+    end = position + tl.sum((labels < unused).to(tl.int32))
     while position < end:
-        block = tl.load(blocks_at + position).to(tl.int32)
-        count = tl.sum((run_blocks == block).to(tl.int32))
-        unit = block // n_blocks
-        row, first_head = unit // (H // G), unit % (H // G) * G
-        kv_head, within = first_head // (H // HKV), tl.arange(0, KEYS)
-        keys = block % n_blocks * SIZE + within
-        stored = (within < SIZE) & (keys < n_keys)
-        k = load_vectors(vectors_at(k_at, k_strides, row, kv_head, keys), stored, D, WIDE_D)
-        v = load_vectors(vectors_at(v_at, v_strides, row, kv_head, keys), stored, D, WIDE_D)
-        keys = tl.where(stored, keys, -1)
+        label = tl.load(labels_at + position).to(tl.int32)
+        n_pairs = tl.sum((labels == label).to(tl.int32)) * G
+        unit, first_key = label // 2 // n_blocks, label // 2 % n_blocks * SIZE
+        row, kv_head, within = unit // UNITS, unit % UNITS // (UNITS // HKV), tl.arange(0, KEYS)
+        stored = (within < SIZE) & (first_key + within < n_keys)
+        k = load_run(k_at, k_strides, row, kv_head, first_key, stored, D, WIDE_D)
+        v = load_run(v_at, v_strides, row, kv_head, first_key, stored, D, WIDE_D)
+        keys = tl.where(stored, first_key + within, -1)
         d_k, d_v = tl.zeros([KEYS, WIDE_D], tl.float32), tl.zeros([KEYS, WIDE_D], tl.float32)
-        for first in range(0, count * G, ROWS):
+        for first in range(0, n_pairs, ROWS):
             pairs = first + tl.arange(0, ROWS)
-            valid = pairs < count * G
-            entry = tl.load(entries_at + position + pairs // G, valid, other=0).to(tl.int32) - unit * length * LISTED
-            query, head = entry // LISTED, first_head + pairs % G
-            places = (row * length + query) * H + head
-            part_places = (entry % LISTED * (n_rows * length * H) + places).to(tl.int64)
-            lo = tl.load(lo_at + row * span_step + query, valid, other=0)
-            hi = tl.load(hi_at + row * span_step + query, valid, other=0)
-            q = load_vectors(vectors_at(q_at, q_strides, row, head, query), valid, D, WIDE_D)
+            valid, always = pairs < n_pairs, tl.full([ROWS], True, tl.int1)
+            pairs = tl.minimum(pairs, n_pairs - 1).to(tl.uint32)  # spare rows repeat the last, and load unmasked
+            entry, member = tl.load(entries_at + position + pairs // G).to(tl.uint32), pairs % G
+            places, part_places = (entry // LISTED * G + member).to(tl.int32), (entry * G + member).to(tl.int32)
+            q = load_vectors(q_at + places * D, always, D, WIDE_D)
+            dots = product(q, tl.trans(k)) if upstream is None else product(k, tl.trans(q))
+            if (label % 2 == 1) | (SIZE != KEYS):
+                bound = row * (span_step - length) + (entry // (LISTED * UNITS)).to(tl.int32)
+                lo, hi = tl.load(lo_at + bound), tl.load(hi_at + bound)
+                if upstream is None:
+                    dots = hide_outside(dots, keys[None, :], lo[:, None], hi[:, None])
+                else:
+                    dots = hide_outside(dots, keys[:, None], lo[None, :], hi[None, :])
             if upstream is None:
-                dots = hide_outside(product(q, tl.trans(k)), keys[None, :], lo[:, None], hi[:, None])
-                top = tl.maximum(tl.max(dots, 1) * (scale * LOG2E), NOTHING)
+                top = tl.max(dots, 1) * (scale * LOG2E)
                 weights = tl.exp2(dots * (scale * LOG2E) - top[:, None])
-                softmax_store(
-                    parts_at, part_lse_at, part_places, valid, top, tl.sum(weights, 1), product(weights, v), D
-                )
+                total = tl.sum(weights, 1)
+                tl.store(part_lse_at + part_places, (top + tl.log2(total)) * (1 / LOG2E), valid)
+                store_vectors(parts_at + part_places * D, product(weights * (1 / total)[:, None], v), valid, D)
             else:
-                d_out, lse, delta = load_upstream(upstream, places.to(tl.int64), valid, D, WIDE_D)
-                dots = hide_outside(product(k, tl.trans(q)), keys[:, None], lo[None, :], hi[None, :])
-                weights, d_logits = softmax_gradient(
-                    dots, product(v, tl.trans(d_out)), lse[None, :], delta[None, :], scale
-                )
+                d_out, lse, delta = load_upstream(upstream, 0, places, always, D, WIDE_D)
+                lse, d_weights = tl.where(valid, lse, -NOTHING), product(v, tl.trans(d_out))
+                weights, d_logits = softmax_gradient(dots, d_weights, lse[None, :], delta[None, :], scale)
                 d_logits = (d_logits * scale).to(q.dtype)
                 d_v = product(weights, d_out, d_v)
                 d_k = product(d_logits, q, d_k)
-                store_vectors(parts_at + part_places * D, product(tl.trans(d_logits), k), valid, D)
-                tl.store(part_lse_at + part_places, 0.0, valid)
+                store_vectors(parts_at + part_places * D, tl.trans(product(tl.trans(k), d_logits)), valid, D)
         if upstream is not None:
-            key_places = ((row.to(tl.int64) * HKV + kv_head) * n_keys + keys) * D
+            key_places = ((row.to(tl.int64) * HKV + kv_head) * n_keys + first_key + within) * D
             add_to_vectors(d_k_at + key_places, d_k, stored, D)
             add_to_vectors(d_v_at + key_places, d_v, stored, D)
-        position += count
+        position += n_pairs // G
 
 
 def fits_by_block(q: Tensor, size: int) -> bool:
@@ -97,12 +118,18 @@ def fits_by_block(q: Tensor, size: int) -> bool:
     return 8 < size <= 128 and padded(size) * padded(q.shape[3]) * q.element_size() <= 2**14
 
 
-def _sorted_entries(ids: Tensor, units: int, n_blocks: int) -> tuple[Tensor, Tensor]:
-    """The entries of (rows, lists, t, n), ordered by row, unit and block, with the unused ones last."""
-    unused = len(ids) * units * n_blocks
-    bases = torch.arange(0, unused, n_blocks, device=ids.device, dtype=ids.dtype).view(-1, units, 1, 1)
-    blocks = torch.where((ids >= 0) & (ids < n_blocks), ids + bases, unused)
-    return blocks.flatten().to(torch.int16 if unused < 2**15 else torch.int32).sort()
+def _sorted_entries(
+    ids: Tensor, span: Span, part_lse: Tensor, n_blocks: int, options: dict[str, int]
+) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """The labels in order with the unused last, their entries, and the sizes that both kernels take."""
+    n_entries, unused = part_lse.shape[:-1].numel(), len(ids) * options["UNITS"] * n_blocks * 2
+    labels = ids.new_empty(n_entries, dtype=torch.int16 if unused < 2**15 else torch.int32)
+    sizes = n_entries, n_blocks, ids.shape[2], unused
+    shape = {name: options[name] for name in ("UNITS", "LISTED", "SIZE", "G")}
+    _label_kernel[(cdiv(n_entries, 1024),)](
+        *strided(ids), *bounds(span), labels, part_lse, *sizes, LISTS=ids.shape[1], ENTRIES=1024, **shape
+    )
+    return *labels.sort(), sizes
 
 
 def _walk(
@@ -117,24 +144,22 @@ def _walk(
 ) -> None:
     assert reading.only is not None
     (batch, heads, length, head_size), (ids, size), n_keys = q.shape, reading.only, k.shape[2]
-    units, n_listed, n_blocks = max(k.shape[1], ids.shape[1]), ids.shape[3], cdiv(n_keys, size)
+    units, n_listed = max(k.shape[1], ids.shape[1]), ids.shape[3]
     group = heads // units
-    run = padded(_PAIRS_PER_PROGRAM // group)
     tile = tile_for("by block backward" if upstream else "by block", q)._replace(keys=padded(size))
-    options = tile.options() | head_sizes(q)
-    options |= {"H": heads, "HKV": k.shape[1], "G": group, "LISTED": n_listed, "SIZE": size, "RUN": run}
+    options = tile.options() | head_sizes(q) | {"UNITS": units, "HKV": k.shape[1], "G": group}
+    options |= {"LISTED": n_listed, "SIZE": size, "RUN": padded(_PAIRS_PER_PROGRAM // group)}
     for rows, queries in pieces(batch, length, n_listed * heads * head_size * q.element_size()):
-        piece = out[rows, queries]
-        blocks, entries = _sorted_entries(ids[rows, :, queries], units, n_blocks)
-        parts = piece.new_empty(n_listed, *piece.shape)
-        part_lse = piece.new_full(parts.shape[:-1], EMPTY, dtype=torch.float32)
-        _by_block_kernel[(cdiv(len(entries), run),)](
-            *strided(q[rows, :, queries], k[rows], v[rows]),
-            *bounds(reading.span.part(rows, queries)),
-            *(blocks, entries, parts, part_lse),
+        piece, span = out[rows, queries], reading.span.part(rows, queries)
+        parts = piece.new_empty(piece.shape[:2].numel() * units, n_listed, group, head_size)
+        part_lse = (torch.zeros if upstream else torch.empty)(parts.shape[:3], dtype=torch.float32, device=q.device)
+        labels, entries, sizes = _sorted_entries(ids[rows, :, queries], span, part_lse, cdiv(n_keys, size), options)
+        _by_block_kernel[(cdiv(len(entries), options["RUN"]),)](
+            *(token_major(q[rows, :, queries]), *strided(k[rows], v[rows]), *bounds(span)),
+            *(labels, entries, parts, part_lse),
             tuple(x[rows, queries] for x in upstream) or None,
             *([x[rows] for x in key_grads] or (None, None)),
-            *(reading.scale, len(entries), n_blocks, n_keys, piece.shape[1], len(piece)),
+            *(reading.scale, n_keys, *sizes),
             **options,
         )
         combine(parts, part_lse, piece, None if lse is None else lse[rows, queries])
@@ -146,6 +171,8 @@ def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: Reading, out: Tens
 
 
 def attend_by_block_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], grads: tuple[Tensor, ...]
-) -> None:
-    _walk(q, k, v, reading, grads[0], None, upstream, grads[1:])
+    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], d_q: Tensor
+) -> tuple[Tensor, ...]:
+    grads = key_gradients(k)
+    _walk(q, k, v, reading, d_q, None, upstream, grads)
+    return grads

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..types import Reading
 from .combine import Parts
-from .launch import bounds, head_sizes, padded, splits_for, strided, tile_for
+from .launch import bounds, group_part, head_sizes, key_gradients, padded, splits_for, strided, tile_for
 from .tile_math import (
     add_to_vectors,
     load_upstream,
@@ -45,7 +45,7 @@ def _by_query_kernel(
     )
     q = load_vectors(vectors_at(q_at, q_strides, row, head, query), valid, D, WIDE_D)
     if upstream is not None:
-        d_out, lse, delta = load_upstream(upstream, places, valid, D, WIDE_D)
+        d_out, lse, delta = load_upstream(upstream, 0, places, valid, D, WIDE_D)
     top, total, out = softmax_start(ROWS, WIDE_D)
     start, stop = share_of(0, tl.where(hi > lo, n_listed * SIZE, 0), split, splits, KEYS)
     for first in range(start, stop, KEYS):
@@ -74,9 +74,7 @@ def _arguments(
 ) -> tuple[int, list[object], dict[str, int]]:
     assert reading.only is not None
     (batch, heads, length, _), (ids, size) = q.shape, reading.only
-    group = heads // max(k.shape[1], ids.shape[1])
-    if group > 32:  # more rows would not fit beside the keys
-        group = next(part for part in range(32, 0, -1) if group % part == 0)
+    group = group_part(heads // max(k.shape[1], ids.shape[1]), 32)
     options = tile_for(kernel, q)._replace(rows=padded(group)).options() | head_sizes(q)
     options |= {"H": heads, "HKV": k.shape[1], "LISTS": ids.shape[1], "G": group, "SIZE": size}
     inputs = [
@@ -100,7 +98,9 @@ def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: Reading, out: Tens
 
 
 def attend_by_query_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], grads: tuple[Tensor, ...]
-) -> None:
+    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], d_q: Tensor
+) -> tuple[Tensor, ...]:
+    grads = key_gradients(k)
     programs, inputs, options = _arguments("by query backward", q, k, v, reading)
-    _by_query_kernel[(programs,)](*inputs, grads[0], None, upstream, *grads[1:], 0, 1, **options)
+    _by_query_kernel[(programs,)](*inputs, d_q, None, upstream, *grads, 0, 1, **options)
+    return grads

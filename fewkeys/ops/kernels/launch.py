@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..types import Span
 
@@ -18,6 +19,11 @@ SCRATCH_BYTES = 2**30
 class Device(NamedTuple):
     processors: int
     shared_memory: int
+
+    @property
+    def is_hopper(self) -> bool:
+        """Or a later data-centre card: much shared memory, and a copy engine for tiles."""
+        return self.shared_memory > 200 * 1024
 
 
 class Tile(NamedTuple):
@@ -32,16 +38,19 @@ class Tile(NamedTuple):
 
 # Tuned on an H100, for 16-bit heads of size 128.
 _HOPPER = {
-    "band": Tile(128, 128, 8, 3),
-    "narrow band": Tile(128, 64, 8, 3),
+    "band": Tile(64, 64, 4, 3),
+    "narrow band": Tile(64, 32, 4, 3),
+    "statistics": Tile(128, 128, 8, 2),
     "band dq": Tile(128, 64, 8, 3),
-    "band dkv": Tile(64, 128, 8, 3),
-    "by block": Tile(64, 64, 4, 3),
-    "by block backward": Tile(64, 64, 4, 2),
-    "by query": Tile(16, 64, 4, 2),
+    "band dkv": Tile(32, 64, 4, 3),
+    "by block": Tile(64, 64, 4, 1),
+    "by block backward": Tile(32, 64, 4, 3),
+    "by query": Tile(16, 16, 1, 3),
     "by query backward": Tile(16, 32, 4, 2),
     "step": Tile(16, 64, 4, 3),
-    "scores": Tile(128, 128, 8, 3),
+    "scores": Tile(128, 64, 4, 2),
+    "logits": Tile(64, 64, 4, 3),
+    "layer scores": Tile(64, 128, 4, 2),
 }
 
 
@@ -53,9 +62,13 @@ def device_of(device: torch.device) -> Device:
     return Device(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def padded(size: int) -> int:
     """The smallest side of a matrix product that holds `size`."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two(size))
 
 
 def cdiv(a: int, b: int) -> int:
@@ -67,10 +80,10 @@ def tile_for(kernel: str, q: Tensor) -> Tile:
     tile, vector_bytes = _HOPPER[kernel], padded(q.shape[3]) * q.element_size()
     if q.element_size() == 4:  # no tensor cores, so small tiles do as well and compile much faster
         return Tile(min(tile.rows, 32 if vector_bytes <= 512 else 16), 32 if vector_bytes <= 256 else 16, 4, 1)
-    if device_of(q.device).shared_memory > 200 * 1024 and vector_bytes <= 256:
+    if device_of(q.device).is_hopper and vector_bytes <= 256:
         return tile
     side = 64 if vector_bytes <= 256 else 32
-    return Tile(min(tile.rows, side), min(tile.keys, side), 4, 2)
+    return Tile(min(tile.rows, side), min(tile.keys, side), min(tile.warps, 4), min(tile.stages, 2))
 
 
 def splits_for(programs: int, steps: int, device: torch.device, waves: int = 2, most: int = 64) -> int:
@@ -92,6 +105,29 @@ def strided(*tensors: Tensor) -> list[Any]:
     dense = [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
     # The stride of a dimension of one is arbitrary, and would only cause compilations.
     return [part for x in dense for part in (x, tuple(x.stride(n) * (x.shape[n] > 1) for n in range(3)))]
+
+
+def in_runs(length: int, *tensors: Tensor) -> list[Any]:
+    """Like `strided`, for tensors read in runs of `length` vectors: as descriptors if the copy engine takes them."""
+
+    def describable(x: Tensor) -> bool:
+        aligned = all(stride > 0 and stride % 8 == 0 for stride in x.stride()[:3]) and x.data_ptr() % 16 == 0
+        return aligned and x.stride(3) == 1 and x.element_size() == 2
+
+    if not device_of(tensors[0].device).is_hopper or not all(map(describable, tensors)):
+        return strided(*tensors)
+    block = [1, 1, length, padded(tensors[0].shape[3])]
+    return [part for x in tensors for part in (TensorDescriptor.from_tensor(x, block), None)]
+
+
+def group_part(group: int, most: int) -> int:
+    """How many of a group's heads one program takes."""
+    return next(part for part in range(min(group, most), 0, -1) if group % part == 0)
+
+
+def key_gradients(k: Tensor) -> tuple[Tensor, ...]:
+    """Zeros for the gradients of keys and values. Several programs add to each, so they are float32."""
+    return k.new_zeros(2, *k.shape, dtype=torch.float32).unbind()
 
 
 def bounds(span: Span) -> tuple[Tensor, Tensor, int]:

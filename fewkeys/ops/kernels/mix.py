@@ -26,7 +26,8 @@ def _mix_kernel(
 
 @triton.jit(do_not_specialize=["n_places"])
 def _dots_kernel(
-    inputs: tl.tuple, grad_at: tl.tensor, dots_at: tl.tensor, weights_at: tl.tensor, scaled: tl.tuple, n_places: tl.tensor,
+    inputs: tl.tuple, grad_at: tl.tensor, dots_at: tl.tensor, weights_at: tl.tensor, scaled: tl.tuple,
+    n_places: tl.tensor,
     D: tl.constexpr, WIDE_D: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each input's dot product with the gradient and, given weights, the gradient under each of them."""

@@ -13,7 +13,8 @@ FAR = tl.constexpr(2**31 - 1)
 @triton.jit
 def vectors_at(x: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, place: tl.tensor) -> tl.tensor:
     """Pointers to the first elements of head vectors. Offsets are 64-bit."""
-    return x + row.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1] + place.to(tl.int64) * strides[2]
+    x += row.to(tl.int64) * strides[0]
+    return x + head.to(tl.int64) * strides[1] + tl.cast(place, tl.int64) * strides[2]
 
 
 @triton.jit
@@ -29,6 +30,19 @@ def elements(vectors: tl.tensor, valid: tl.tensor, D: tl.constexpr, WIDE_D: tl.c
 def load_vectors(vectors: tl.tensor, valid: tl.tensor, D: tl.constexpr, WIDE_D: tl.constexpr) -> tl.tensor:
     pointers, mask = elements(vectors, valid, D, WIDE_D)
     return tl.load(pointers, mask, other=0.0)
+
+
+@triton.jit
+def load_run(
+    x: tl.tensor, strides: tl.tuple, row: tl.tensor, head: tl.tensor, first: tl.tensor, valid: tl.tensor,
+    D: tl.constexpr, WIDE_D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Neighbouring vectors of one head. Without strides, x is a descriptor."""
+    if strides is None:
+        return x.load([row, head, first, 0]).reshape(valid.shape[0], WIDE_D)
+    else:
+        run = tl.arange(0, valid.shape[0]) * strides[2]
+        return load_vectors(vectors_at(x, strides, row, head, first) + run, valid, D, WIDE_D)
 
 
 @triton.jit
@@ -87,15 +101,12 @@ def softmax_store(
 
 @triton.jit
 def load_upstream(
-    upstream: tl.tuple, places: tl.tensor, valid: tl.tensor, D: tl.constexpr, WIDE_D: tl.constexpr
+    upstream: tl.tuple, base: tl.tensor, places: tl.tensor, valid: tl.tensor, D: tl.constexpr, WIDE_D: tl.constexpr
 ) -> tl.tuple:
-    """The output's gradient, the log-sum-exp in base 2, and delta."""
-    lse = tl.load(upstream[1] + places, valid, other=-NOTHING) * LOG2E
-    return (
-        load_vectors(upstream[0] + places * D, valid, D, WIDE_D),
-        lse,
-        tl.load(upstream[2] + places, valid, other=0.0),
-    )
+    """At base + places: the output's gradient, the log-sum-exp in base 2, and delta."""
+    d_out = load_vectors(upstream[0] + base * D + places * D, valid, D, WIDE_D)
+    lse = tl.load(upstream[1] + base + places, valid, other=-NOTHING) * LOG2E
+    return d_out, lse, tl.load(upstream[2] + base + places, valid, other=0.0)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from .launch import bounds, padded
 from .tile_math import FAR
 
 MAX_WIDTH = 2**14  # scores that one program holds in registers
+_PER_WARP = 1024
 
 
 @triton.jit(do_not_specialize=["span_step", "length", "lists", "row_step"])
@@ -16,11 +17,13 @@ def _top_kernel(
     scores_at: tl.tensor, row_step: tl.tensor, runs_at: tl.tensor, lo_at: tl.tensor, hi_at: tl.tensor,
     span_step: tl.tensor, picks_at: tl.tensor, length: tl.tensor, lists: tl.tensor,
     COUNT: tl.constexpr, WIDE_COUNT: tl.constexpr, RUN: tl.constexpr, UNIT: tl.constexpr, WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     bound = row // length // lists * span_step + row % length
     lo, hi = tl.load(lo_at + bound), tl.load(hi_at + bound)
-    lo, hi = lo // UNIT, tl.where(hi > lo, tl.cdiv(hi, UNIT), 0)
+    base = lo // STEP * STEP
+    lo, hi = (lo - base) // UNIT, tl.where(hi > lo, tl.cdiv(hi - base, UNIT), 0)
     ids = tl.arange(0, WIDTH)
     if runs_at is not None:
         ids = tl.load(runs_at + row * COUNT + ids // RUN, ids < COUNT * RUN, other=-1) * RUN + ids % RUN
@@ -42,20 +45,25 @@ def _top_kernel(
     room = COUNT - tl.sum(better.to(tl.int32))  # for scores at the cut, which enter earliest first
     counts = tl.cumsum(better.to(tl.int32) + (level.to(tl.int32) << 16), 0)
     places = (counts & 0xFFFF) + tl.minimum(counts >> 16, room) - 1
+    if UNIT == 1:
+        ids += base
     tl.store(picks_at + row * COUNT + places, ids, better | (level & (counts >> 16 <= room)))
     rest = tl.arange(0, WIDE_COUNT)
     tl.store(picks_at + row * COUNT + rest, -1, (rest >= n_valid) & (rest < COUNT))
 
 
-def top(scores: Tensor, span: Span, picks: Tensor, unit: int = 1, runs: Tensor | None = None, run: int = 1) -> None:
+def top(
+    scores: Tensor, span: Span, step: int, picks: Tensor, unit: int = 1, runs: Tensor | None = None, run: int = 1
+) -> None:
     """Fills `picks` (B, lists, T, count) with the best of each span, in rising order and then -1.
 
-    Each of the `scores` stands for `unit` of the span's candidates. Given `runs`, only those runs of `run` scores count.
+    A row of scores begins at the multiple of `step` before its span. With a `unit`, each score stands for a run of that
+    many candidates, and picks count from the row's beginning. Given such picks as `runs`, only they are searched.
     """
     count = picks.shape[3]
-    width = max(padded(scores.shape[3] if runs is None else count * run), 256)
+    width = max(padded(scores.shape[3] if runs is None else count * run), 128)
     _top_kernel[(picks.shape[:3].numel(),)](
         *(scores, scores.shape[3], runs, *bounds(span), picks, picks.shape[2], picks.shape[1]),
-        **{"COUNT": count, "WIDE_COUNT": padded(count), "RUN": run, "UNIT": unit, "WIDTH": width},
-        num_warps=min(max(width // 1024, 1) if picks.shape[2] > 1 else width // 256, 16),
+        **{"COUNT": count, "WIDE_COUNT": padded(count), "RUN": run, "UNIT": unit, "WIDTH": width, "STEP": step},
+        num_warps=min(max(width // (_PER_WARP if picks.shape[2] > 1 else 256), 1), 16),
     )

@@ -1,0 +1,39 @@
+"""Sending each token's vector to its K places among the routed heads, and summing what comes back.
+
+Each is the other's gradient, so both directions are gathers, with no atomic adds.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Routes(NamedTuple):
+    tokens: Tensor  # (places,): the token at each place; an unused place names any
+    places: Tensor  # (tokens, K)
+    live: Tensor  # (tokens, 1); the places of the others are arbitrary
+
+
+def _move(x: Tensor, routes: Routes, to_heads: bool) -> Tensor:
+    if to_heads:
+        return x.index_select(0, routes.tokens)
+    counted = routes.live.to(x.dtype).expand_as(routes.places)
+    return F.embedding_bag(routes.places, x.contiguous(), per_sample_weights=counted, mode="sum")
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routes: Routes, to_heads: bool) -> Tensor:
+        ctx.routes, ctx.to_heads = routes, to_heads
+        return _move(x, routes, to_heads)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return move(grad, ctx.routes, not ctx.to_heads), None, None
+
+
+def move(x: Tensor, routes: Routes, to_heads: bool) -> Tensor:
+    """(tokens, d) -> (places, d), or back. What happens in between must ignore the unused places."""
+    return _Move.apply(x, routes, to_heads) if torch.is_grad_enabled() else _move(x, routes, to_heads)
