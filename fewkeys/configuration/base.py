@@ -83,7 +83,7 @@ class FewKeysConfig(PreTrainedConfig):
             self.refuse("rms_norm_eps", "a number of at least 0")
         self.require_flags("attention_bias", "mlp_bias", "qk_norm", "tie_word_embeddings")
         self.require_choice("attention_output_bias", None, True, False)
-        self.require_choice("attention_backend", "auto", "tiled", "triton")
+        self.require_choice("attention_backend", "auto", "tiled", "llvm", "triton")
         self.require_choice("hidden_act", *ACT2FN)
         self.require_per_layer(0, "no_rope_layers", optional=True)
         self.require_rope("rope_parameters")

@@ -53,8 +53,9 @@ class Attention(nn.Module):
     def rotate(self, x: Tensor, step: Step) -> Tensor:
         return step.rotation.apply(x) if self.uses_rope else x
 
-    def primitives(self, q: Tensor) -> Primitives:
-        return Primitives(self.config.backend, q, dropout=self.config.attention_dropout if self.training else 0.0)
+    def primitives(self, q: Tensor, step: Step) -> Primitives:
+        dropout = self.config.attention_dropout if self.training else 0.0
+        return Primitives(self.config.backend, q, dropout=dropout, n_keys=step.layout.n_slots)
 
     def output(self, heads: Tensor) -> Tensor:
         return self.o_proj(heads.transpose(1, 2).flatten(2))
@@ -72,4 +73,4 @@ class WindowAttention(Attention):
     def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Any) -> tuple[Any, ...]:
         q = self.rotate(self.queries(x), step)
         k, v, layout, _ = step.cache.extend_window(*self.keys_and_values(x, step), step.layout)
-        return self.output(self.primitives(q).window(q, k, v, layout, self.window, self.sinks)), *shared
+        return self.output(self.primitives(q, step).window(q, k, v, layout, self.window, self.sinks)), *shared

@@ -97,7 +97,7 @@ class MemorySparseAttention(TernaryParent, Attention):
                     module.forget()
         unrotated = self.queries(x)
         groups = self._groups(self.rotate(unrotated, step), *self.keys_and_values(x, step), step)
-        ops = self.primitives(unrotated)
+        ops = self.primitives(unrotated, step)
         if picks is None or config.full_layer_of(layer_idx) == layer_idx:
             picks = pick_keys(config, layer_idx, ops, groups)
             step.cache.set("picks", picks[:, :, -1])

@@ -96,7 +96,7 @@ class NSAAttention(Attention):
         q = self.rotate(self.queries(x), step)
         k, v, *_ = cache.extend(*self.keys_and_values(x, step), layout)
         summaries = cache.means("summary_keys", k, layout, self.compress_proj), cache.means("summary_values", v, layout)
-        ops = self.primitives(q)
+        ops = self.primitives(q, step)
         branches = Branches(self.config, self.layer_idx, ops, layout, (k, v, *summaries))
         if self.config.gate == "mass":
             return (self.output(branches.by_mass(q)),)

@@ -19,10 +19,15 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
 
 
 class Primitives:
-    """The primitives on one back end ("auto", "eager", "tiled" or "triton"), for queries like `q`."""
+    """The primitives on one back end ("auto", "eager", "tiled", "llvm" or "triton"), for queries like `q`.
 
-    def __init__(self, backend: str, q: Tensor, scale: float | None = None, dropout: float = 0.0) -> None:
-        self.backend = resolve_backend(backend, q, dropout)
+    `n_keys`, the length of the context, matters only to the choice that "auto" makes.
+    """
+
+    def __init__(
+        self, backend: str, q: Tensor, scale: float | None = None, dropout: float = 0.0, n_keys: int = 2**30
+    ) -> None:
+        self.backend = resolve_backend(backend, q, dropout, n_keys)
         self.scale = q.shape[-1] ** -0.5 if scale is None else scale
         self.dropout = dropout
 
@@ -44,7 +49,7 @@ class Primitives:
         span = layout.span(None if sinks else window)
         # Elsewhere PyTorch's attention may fall back to building every score.
         fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
-        if span.causal and fused and self.backend != "eager" and not self.dropout:
+        if span.causal and fused and self.backend not in ("eager", "llvm") and not self.dropout:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
         return self.band(q, k, v, span).out
 

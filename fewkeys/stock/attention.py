@@ -75,7 +75,7 @@ def stock_attention(
     if width < key.shape[3]:  # latent attention; the primitives take one head size
         value = F.pad(value, (0, key.shape[3] - width))
     k, v = (Store(kept=False).append("", x[:, :, :n_keys].to(dtype), whole) for x in (key, value))
-    ops = Primitives(config.attention_backend, q, scaling, dropout)
+    ops = Primitives(config.attention_backend, q, scaling, dropout, n_keys)
     if mask.window is not None:
         out = ops.band(q, k, v, mask.window_span(whole, n_queries)).out
     elif name == "nsa":

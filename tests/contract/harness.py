@@ -22,8 +22,8 @@ def new_model(case, runtime):
     """A model as a user gets it, in eval mode."""
     if case.fields.get("ternary_projections") and runtime.dtype != torch.float64:
         pytest.skip("below float64, rounding decides 8-bit activations")
-    if case.fields.get("attention_dropout") and runtime.backend == "triton":
-        pytest.skip("the Triton kernels have no dropout")
+    if case.fields.get("attention_dropout") and runtime.backend in ("triton", "llvm"):
+        pytest.skip("the kernels have no dropout")
     torch.manual_seed(0)
     if runtime.backend == "eager":
         model = AutoModelForCausalLM.from_config(case.config(), attn_implementation="eager", dtype=runtime.dtype)

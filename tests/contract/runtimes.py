@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
+from fewkeys.ops.backends import LLVM_OBSTACLE
+
 RUNTIMES = {
     "eager": ("eager", torch.float64),
     "tiled": ("tiled", torch.float64),
     "tiled-float32": ("tiled", torch.float32),
+    "llvm": ("llvm", torch.float32),
     "triton": ("triton", torch.float32),
 }
-DEFAULT_RUNTIMES = {"cpu": ["eager", "tiled"], "cuda": ["tiled", "triton"]}
+DEFAULT_RUNTIMES = {"cpu": ["eager", "tiled", *([] if LLVM_OBSTACLE else ["llvm"])], "cuda": ["tiled", "triton"]}
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4}
 
 

@@ -1,0 +1,124 @@
+"""Top-k selection. Each thread holds the logits of a few queries at a time."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..types import Ballot, Voters
+from .language import Value, Variable, across, constant, loop, maximum, minimum, when
+from .launch import LANES, launch, tasks
+from .memory import Array, scratch
+from .tile_math import CHUNK, HEIGHT, LOG2_E, Operands, exp2, floats, round_up, write_to
+from .top import Top
+from .walk import Bounds, Run
+
+_ROWS = 48  # enough to pay for packing the keys
+
+
+def _table(n_rows: Value, n_keys: Value) -> Array:
+    """Rows with room after the last key, and a length that spreads them over the cache's sets."""
+    return scratch("float", n_rows, round_up(n_keys, CHUNK) + LANES)
+
+
+class _Scorer:
+    """One set of voters. The heads that it scores at once share a key head and a list."""
+
+    def __init__(self, arguments: tuple[Any, ...], n_lists: Value, length: Value, head_size: int) -> None:
+        self.q, self.k, lo, hi, self.offset = arguments
+        self.span, self.heads = Bounds(lo, hi, self.k.shape[2]), self.q.shape[1]
+        self.group, self.operands = self.heads // maximum(self.k.shape[1], n_lists), Operands(head_size, self.q, self.k)
+        n_rows = round_up(length * self.group, HEIGHT)
+        self.queries, self.keys = self.operands.rows(n_rows), self.operands.by_channel()
+        self.logits = _table(n_rows, self.k.shape[2])
+
+    def score(self, run: Run, span: Bounds) -> None:
+        """Fills `logits`, which are not yet scaled."""
+        for row, index in run.rows():
+            self.operands.copy(self.q.at(*index), self.queries.at(row))
+        keys, last = run.shared(self.k, self.heads), self.k.shape[2] - 1
+        for first in span.chunks(run):
+            self.operands.pack_by_channel(lambda n, first=first: keys.at(minimum(first + n, last)), self.keys)  # type: ignore[misc]
+            for n in loop(0, run.length * run.group, HEIGHT):
+                rows = [n + step for step in range(HEIGHT)]
+                targets = [self.logits.at(row, first).words() for row in rows]
+                self.operands.product([self.queries.at(row) for row in rows], self.keys, write_to(targets))
+
+    def vote(self, run: Run, query: Value, scale: Value, votes: Array, first: Value, stop: Value) -> None:
+        """Adds the softmax of each of the query's heads to votes[first:stop]."""
+        lo, hi = self.span.of(run, query)
+        offset = constant(0) if self.offset is None else self.offset.at(run.batch)[0]
+        for head in loop(0, run.group):
+            logits, top, mass = self.logits.at(query * run.group + head), Variable(floats(-3e38)), Variable(floats(0))
+            logits.write(hi, floats(-float("inf")))
+            for n in loop(lo, hi, LANES):
+                top.value = maximum(top.value, logits.read(n, LANES))
+            highest = across(maximum, top.value)
+            for n in loop(lo, hi, LANES):
+                weights = exp2((logits.read(n, LANES) - highest) * (scale * LOG2_E))
+                logits.write(n, weights)
+                mass.value += weights
+            logits.write(hi, floats(0))
+            share = floats(1) / across(operator.add, mass.value)
+            for n in loop(maximum(lo, first - offset), minimum(hi, stop - offset), LANES):
+                votes.write(n + offset, votes.read(n + offset, LANES) + logits.read(n, LANES) * share)
+
+
+def _select(
+    picks: Array,
+    lo: Array,
+    hi: Array,
+    pool: Value,
+    length: Value,
+    scale: Value,
+    *flat: Any,
+    head_size: int,
+    summed: bool,
+) -> None:
+    batch_size, n_lists, n_queries, count = picks.shape
+    sharing = n_lists if summed else constant(1)
+    scorers = [_Scorer(flat[n : n + 5], sharing, length, head_size) for n in range(0, len(flat), 5)]
+    last, n_runs = scorers[-1], round_up(n_queries, length) // length
+    candidates, n_units = Bounds(lo, hi, last.span.n_keys // pool), n_lists if summed else last.k.shape[1]
+    top, votes = Top(candidates.n_keys, count), _table(length if summed else constant(0), last.span.n_keys)
+    for task in tasks(batch_size * n_units * n_runs):
+        batch, unit, first = task // n_runs // n_units, task // n_runs % n_units, task % n_runs * length
+        run = Run(batch, unit * last.group, last.group, first, minimum(n_queries - first, length))
+        if not summed:
+            last.score(run, candidates)
+            for row, index in run.rows():
+                top.write(last.logits.at(row), *candidates.of(run, index[2] - first), picks.at(*index))
+            continue
+        for query in loop(0, run.length):
+            start, stop = candidates.of(run, query)
+            for n in loop(start * pool, stop * pool, LANES):
+                votes.at(query).write(n, floats(0))
+        for scorer in scorers:
+            per_list = scorer.heads // n_lists
+            for head in loop(unit * per_list, (unit + 1) * per_list, scorer.group):
+                voting = run._replace(head=head, group=scorer.group)
+                scorer.score(voting, scorer.span)
+                for query in loop(0, run.length):
+                    start, stop = candidates.of(run, query)
+                    scorer.vote(voting, query, scale, votes.at(query), start * pool, stop * pool)
+        for query in loop(0, run.length):
+            scores, (start, stop) = votes.at(query), candidates.of(run, query)
+            with when(pool > 1):
+                for n in loop(start, stop):
+                    total = Variable(constant(0, "float"))
+                    for key in loop(n * pool, (n + 1) * pool):
+                        total.value += scores[key]
+                    scores[n] = total.value
+            top.write(scores, start, stop, picks.at(batch, unit, first + query))
+
+
+def select_llvm(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+    (candidates, count, lists, pool), (q, k, *_) = ballot, voters[-1]
+    batch, heads, length, head_size = q.shape
+    picks = q.new_empty(batch, lists or heads, length, count, dtype=torch.int32)
+    run = min(max(_ROWS * k.shape[1] // heads, 1), length)
+    flat = [x for voter in voters for x in (voter.q, voter.k, voter.span.lo, voter.span.hi, voter.offset)]
+    shared = picks, candidates.lo, candidates.hi, pool, run, float(scale)
+    launch(_select, *shared, *flat, head_size=head_size, summed=lists is not None)
+    return picks

@@ -1,0 +1,141 @@
+"""Matrix products between any rows of queries and a chunk of keys, whose scores lie along the vector lanes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .language import Value, Variable, call, constant, loop, shuffle, where
+from .launch import HAS_BFLOAT_DOT, LANES, WIDE
+from .memory import BFLOAT, Array, scratch
+
+CHUNK = 64  # keys; one i64 says which of them a query sees
+HEIGHT = 6  # rows whose sums stay in registers
+_PANEL = (4 if WIDE else 2) * LANES  # and columns
+LOG2_E = math.log2(math.e)
+
+
+def floats(x: float) -> Value:
+    return constant(x, "float", LANES)
+
+
+def round_up(n: Any, unit: Any) -> Any:
+    return (n + unit - 1) // unit * unit
+
+
+def exp2(x: Value) -> Value:
+    """For x below 128. Exactly 0 below -100, which keeps sums off the slow path for subnormal numbers."""
+    magic = 1.5 * 2**23 + 127  # adding it leaves the biased exponent of the nearest integer in the low bits
+    shifted = x + magic
+    fraction, series = x - (shifted - magic), floats(math.log(2) ** 6 / math.factorial(6))
+    for n in reversed(range(6)):
+        series = series * fraction + math.log(2) ** n / math.factorial(n)
+    return where(x < -100, 0, series * (shifted.bits_as("i32") << 23).bits_as("float"))
+
+
+def _zip(a: Value, b: Value, first: int, stop: int) -> Value:
+    return shuffle(a, b, (n + side for n in range(first, stop) for side in (0, a.lanes)))
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    half = LANES // 2
+    for _ in range(half.bit_length()):
+        rows = [_zip(rows[n], rows[n + half], first, first + half) for n in range(half) for first in (0, half)]
+    return rows
+
+
+def multiply(
+    left: Callable[[Value], Sequence[Value]],
+    right: Callable[[Value, int], Value],
+    depth: Any,
+    width: int,
+    height: int,
+    take: Callable[[int, int, Value], None],
+    paired: bool = False,
+) -> None:
+    """Passes `take` each row, column and vector of the sum over n of left(n)[row] * right(n, column).
+
+    If `paired`, each word holds two bfloat16 numbers and both products are added. Sums are float32 either way.
+    """
+    for first in range(0, width, _PANEL):
+        columns = range(first, min(first + _PANEL, width), LANES)
+        sums = [[Variable(floats(0)) for _ in columns] for _ in range(height)]
+        for n in loop(0, depth):
+            vectors = [right(n, column) for column in columns]
+            for row_sums, word in zip(sums, left(n), strict=True):
+                spread = word.spread(LANES)
+                for total, vector in zip(row_sums, vectors, strict=True):
+                    if paired:
+                        pairs = (x.bits_as("bfloat", 2 * LANES) for x in (vector, spread))
+                        total.value = call("float", LANES, "llvm.x86.avx512bf16.dpbf16ps.512", total.value, *pairs)
+                    else:
+                        total.value += vector * spread
+        for row, row_sums in enumerate(sums):
+            for column, total in zip(columns, row_sums, strict=True):
+                take(row, column, total.value)
+
+
+def add_to(rows: Sequence[Array]) -> Callable[[int, int, Value], None]:
+    return lambda row, column, x: rows[row].write(column, rows[row].read(column, LANES) + x)
+
+
+def write_to(rows: Sequence[Array]) -> Callable[[int, int, Value], None]:
+    return lambda row, column, x: rows[row].write(column, x)
+
+
+class Operands:
+    """Copies of head vectors in the form that the processor multiplies: bfloat16 where it can, or else float32."""
+
+    def __init__(self, size: int, *sources: Array) -> None:
+        self.paired = HAS_BFLOAT_DOT and all(source.kind == BFLOAT for source in sources)
+        self.kind, self.per_word = (BFLOAT, 2) if self.paired else ("float", 1)
+        self.size, self.padded = size, round_up(size, LANES * self.per_word)
+        self.columns = range(0, size, LANES)
+
+    def rows(self, count: Any) -> Array:
+        return scratch(self.kind, count, self.padded)
+
+    def copy(self, source: Array, row: Array) -> None:
+        for column in self.columns:
+            row.write(column, self._read(source, column, LANES))
+
+    def write_weights(self, row: Array, column: int, weights: Value) -> None:
+        row.write(column, weights.cast("fptrunc", "bfloat") if self.paired else weights)
+
+    def by_channel(self) -> Array:
+        return scratch("float", self.padded // self.per_word, CHUNK)
+
+    def by_key(self) -> Array:
+        return scratch("float", CHUNK // self.per_word, round_up(self.size, LANES))
+
+    def pack_by_channel(self, key: Callable[[Value], Array], packed: Array) -> None:
+        """For a product with queries."""
+        step = LANES * self.per_word
+        for first in loop(0, CHUNK, LANES):
+            keys = [key(first + n) for n in range(LANES)]
+            for column in range(0, self.size, step):
+                square = [self._read(row, column, step).bits_as("float", LANES) for row in keys]
+                for n, vector in enumerate(_transposed(square)):
+                    packed.at(column // self.per_word + n).write(first, vector)
+
+    def pack_by_key(self, key: Callable[[Value], Array], packed: Array) -> None:
+        """For a product with weights."""
+        for n in loop(0, CHUNK // self.per_word):
+            keys = [key(n * self.per_word + side) for side in range(self.per_word)]
+            for column in self.columns:
+                sides = [self._read(row, column, LANES) for row in keys]
+                packed.at(n).write(column, _zip(sides[0], sides[1], 0, LANES) if self.paired else sides[0])
+
+    def product(self, rows: Sequence[Array], packed: Array, take: Callable[[int, int, Value], None]) -> None:
+        words = [row.words() for row in rows]
+        multiply(
+            lambda n: [row[n] for row in words],
+            lambda n, column: packed.at(n).read(column, LANES),
+            packed.shape[0],
+            packed.shape[1],
+            len(rows),
+            take,
+            self.paired,
+        )
+
+    def _read(self, source: Array, column: int, lanes: int) -> Value:
+        return (source.read_bits if self.paired else source.read)(column, lanes, self.size - column)
