@@ -146,7 +146,7 @@ def _select_shapes(
     return lo.new_empty(batch, lists or heads, length, count)
 
 
-def _operators(name: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> tuple[Any, Any]:
+def _operators(name: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> dict[bool, Any]:
     """One for back ends that read bounds back to the host, which a CUDA graph must leave out, and one for Triton."""
     reading_back, replayable = (
         torch.library.custom_op(f"{_NAMESPACE}::{name}{suffix}", function, mutates_args=(), tags=tags)
@@ -154,7 +154,7 @@ def _operators(name: str, function: Callable[..., Any], shapes: Callable[..., An
     )
     for operator in (reading_back, replayable):
         operator.register_fake(shapes)
-    return reading_back, replayable
+    return {False: reading_back, True: replayable}
 
 
 _ATTEND, _SELECT = (
