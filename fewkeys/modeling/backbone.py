@@ -175,7 +175,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
             x, *shared = layer(x, *shared, layout=layout, rotation=rotation, store=store)
         if cache is not None:
             cache.end()
-        x = self.norm(x)
+        x = in_pieces(self.norm, x)
         hidden_states = (*states, x) if keep_states else None
         return self.build_output(shared, last_hidden_state=x, hidden_states=hidden_states, **{CACHE_NAME: cache})
 

@@ -4,11 +4,13 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
+from ..ops.dispatch import Routes, move
 from ..ops.layout import Layout, assign_slots
 from ..ops.primitives import Primitives
 from .rope import Rope
@@ -19,8 +21,9 @@ class Packing(NamedTuple):
 
     store: MoSRAHLayer
     layout: Layout  # with one row per row and head
-    heads: Tensor | None = None  # (B, K): in a decode step, the only active heads
-    weights: Tensor | None = None  # (B, L, T): applied before the output matrices, where vectors are short
+    weights: Tensor  # (B, L, T): applied before the output matrices, where vectors are short
+    routes: Routes | None  # None for a single token, which has one place in every head
+    heads: Tensor | None  # (B, K): in a decode step, the only active heads
 
 
 class BottleneckedEnsembleAttention(nn.Module):
@@ -51,26 +54,45 @@ class BottleneckedEnsembleAttention(nn.Module):
     ) -> Tensor:
         """(B, L, T, d), (B, L, T) and (B, L, T) -> (B, L, T, d), which is zero where not active.
 
-        An active query sees its head's cached keys, and the active keys up to itself.
+        An active query sees its head's cached keys, and the active keys up to itself. With a `packing`, a layer's
+        tokens (B, n, d) come in and go out, so that the K copies of each need not outlive the projections.
         """
+        x, shape = packed_embeddings, active_mask.shape
         if packing is None:
-            self._check_shapes(packed_embeddings, position_ids, active_mask)
-            packed_embeddings = packed_embeddings.where(active_mask.bool()[..., None], 0)
-            packing = self._continue(active_mask.bool(), cache)
-        store, layout, heads, weights = packing
+            self._check_shapes(x, position_ids, active_mask)
+            qkv = self._project_in(x.where(active_mask.bool()[..., None], 0), None)
+            return _project(self._attend(*qkv, position_ids, *self._continue(active_mask.bool(), cache)), self.o_proj)
+        store, layout, weights, routes, heads = packing
+        if routes is None:
+            qkv = self._project_in(x[:, None].expand(*shape, -1), heads)
+        else:
+            qkv = self._project_in(move(x.flatten(0, 1), routes, to_heads=True).unflatten(0, shape), None)
+        out = self._attend(*qkv, position_ids, store, layout)
+        del qkv
+        out = _project(out * weights[..., None].to(out.dtype), self.o_proj, heads)
+        return (
+            out.sum(1, dtype=out.dtype)
+            if routes is None
+            else move(out.flatten(0, 2), routes, to_heads=False).view(x.shape)
+        )
+
+    def _project_in(self, x: Tensor, heads: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, each (B * L, 1, T, D)."""
         matrices = [self.q_proj, self.k_proj, self.v_proj]
-        if packed_embeddings.shape[2] > self.config.hidden_size:  # then reading the input once saves more than joining
+        if x.shape[2] > self.config.hidden_size:  # then reading the input once saves more than joining
             matrices = [torch.cat(matrices, 2)]
-        projected = [_project(packed_embeddings, matrix, heads).flatten(0, 1)[:, None] for matrix in matrices]
-        q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 3)  # each (B * L, 1, T, D)
-        rotation = self.rope.at(position_ids.flatten(0, 1), q.dtype)
+        projected = [_project(x, matrix, heads).flatten(0, 1)[:, None] for matrix in matrices]
+        q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 3)
+        return q, k, v
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, store: MoSRAHLayer, layout: Layout) -> Tensor:
+        rotation = self.rope.at(positions.flatten(0, 1), q.dtype)
         k, v, *_ = store.extend(rotation.apply(k), v, layout)
         dropout = self.config.attention_dropout if self.training else 0.0
         ops = Primitives(self.config.backend, q, dropout=dropout, n_keys=layout.n_slots * store.round)
-        out = ops.window(rotation.apply(q), k, v, layout)[:, 0].unflatten(0, active_mask.shape[:2])
-        return _project(out if weights is None else out * weights[..., None].to(out.dtype), self.o_proj, heads)
+        return ops.window(rotation.apply(q), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
 
-    def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> Packing:
+    def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> tuple[MoSRAHLayer, Layout]:
         if cache is not None and getattr(cache, "mechanism", None) != "mosrah":
             raise ValueError(f"cache must be a MoSRAHCache, not a {type(cache).__name__}.")
         store = MoSRAHLayer(self.config, self.layer_idx, kept=False) if cache is None else cache.layers[self.layer_idx]
@@ -78,7 +100,7 @@ class BottleneckedEnsembleAttention(nn.Module):
         start, stop = assign_slots(active, None, *past)
         layout = head_layout(store, active, start, stop, past, measure=True)
         store.set_head_bounds(start[..., -1:], stop[..., -1:])
-        return Packing(store, layout)
+        return store, layout
 
     def _check_shapes(self, embeddings: Tensor, position_ids: Tensor, active_mask: Tensor) -> None:
         n_heads, width = self.config.num_mosrah_heads, self.config.hidden_size
@@ -95,21 +117,25 @@ def head_layout(
     """The layout of packed tokens (B, L, T), with one row per row and head."""
     rows = [x.flatten(0, 1) for x in (active, start, stop)]
     past = past[0].flatten(0, 1), past[1].flatten(0, 1)
-    if measure or store.capacity is None:
-        layout = Layout.measured(rows[0], rows[1], rows[2], past)
-        if store.capacity is not None and layout.n_slots > store.capacity // store.round:
-            raise ValueError(f"A routed head of the static cache is full at {store.capacity // store.round} tokens.")
-    else:
-        layout = Layout(rows[0], rows[1], rows[2], past, store.capacity // store.round)
+    room = store.capacity and store.capacity // store.round
+    if not measure:
+        return Layout(rows[0], rows[1], rows[2], past, room or max(int(stop.max()), 1))
+    layout = Layout.measured(rows[0], rows[1], rows[2], past)
+    if room and layout.n_slots > room:
+        raise ValueError(f"A routed head of the static cache is full at {room} tokens.")
     return layout
 
 
-def _project(x: Tensor, weight: Tensor, heads: Tensor | None) -> Tensor:
-    """(B, L, T, m) by (L, m, n), for the given heads alone if there are any."""
+def _project(x: Tensor, weight: Tensor, heads: Tensor | None = None) -> Tensor:
+    """(B, L, T, m) by (L, m, n), or where T is 1, for the given heads alone."""
     if heads is None:
         return torch.einsum("bltm,lmn->bltn", x, weight)
-    index = heads[:, :, None, None]
-    some = x.gather(1, index.expand(-1, -1, *x.shape[2:])) @ weight.index_select(0, heads.flatten()).unflatten(
-        0, heads.shape
-    )
-    return some.new_zeros(*x.shape[:3], some.shape[3]).scatter(1, index.expand_as(some), some)
+    index, (_, m, n) = heads[:, :, None, None], weight.shape
+    some = x.gather(1, index.expand(-1, -1, 1, m))
+    if x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
+        # As a weighted sum of the matrices' rows, it copies none of them.
+        rows = torch.arange(m, device=x.device).add(heads.reshape(-1, 1), alpha=m)
+        some = F.embedding_bag(rows, weight.flatten(0, 1), per_sample_weights=some.view(-1, m), mode="sum")
+    else:
+        some = some @ weight.index_select(0, heads.flatten()).unflatten(0, heads.shape)
+    return some.new_zeros(*x.shape[:3], n).scatter(1, index.expand(-1, -1, 1, n), some.view(*heads.shape, 1, n))

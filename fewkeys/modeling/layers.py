@@ -21,10 +21,16 @@ def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
 
 
 def in_pieces(per_token: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`per_token(x)` for x (B, T, d). In CPU inference, pieces keep the temporaries in cache and off fresh pages."""
-    if torch.is_grad_enabled() or x.device.type != "cpu" or x.shape[0] * x.shape[1] <= _PIECE:
+    """`per_token(x)`, shaped like x (..., d). In CPU inference, pieces keep temporaries small and in cache."""
+    if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling() or x.numel() <= _PIECE * x.shape[-1]:
         return per_token(x)
-    return torch.cat([per_token(piece) for piece in x.flatten(0, 1)[None].split(_PIECE, 1)], 1).view(*x.shape[:2], -1)
+    tokens, out = x.flatten(0, -2)[None], None
+    for first in range(0, tokens.shape[1], _PIECE):
+        piece = per_token(tokens[:, first : first + _PIECE])
+        out = piece.new_empty(tokens.shape) if out is None else out
+        out[:, first : first + _PIECE] = piece
+    assert out is not None
+    return out.view(x.shape)
 
 
 class Learned(nn.Module):

@@ -1,6 +1,7 @@
 """Memory Sparse Attention: one softmax over learned slots and top-k keys, picked once for several layers (IndexCache,
 arXiv 2603.12201)."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -40,8 +41,8 @@ class HeadGroup(NamedTuple):
         return picks if offset is None else torch.where(picks >= 0, picks - offset[:, None, None].int(), -1)
 
 
-def pick_keys(config: MemorySparseConfig, layer_idx: int, ops: Primitives, groups: list[HeadGroup]) -> Tensor:
-    """A Full layer's lists of slots: (B, H or 1, T, k). The group that sees furthest comes last."""
+def pick_keys(config: MemorySparseConfig, layer_idx: int, ops: Primitives, groups: list[HeadGroup]) -> list[Tensor]:
+    """A Full layer's slots, (B, lists, T, k) for each group or once for all. The group that sees furthest is last."""
     count, recent = config.at_layer("sparse_topk", layer_idx), config.at_layer("recent_window_size", layer_idx)
 
     def vote(voting: list[HeadGroup], lists: int | None) -> Tensor:
@@ -50,10 +51,8 @@ def pick_keys(config: MemorySparseConfig, layer_idx: int, ops: Primitives, group
         return widest.to_slots(ops.select(voters, Ballot(widest.span(recent), count, lists)))
 
     if config.index_scope == "layer":
-        return vote(groups, lists=1)
-    picks = [vote([group], lists=None) for group in groups]
-    width = max([x.shape[3] for x in picks])
-    return _join([nn.functional.pad(x, (0, width - x.shape[3]), value=-1) for x in picks])
+        return [vote(groups, lists=1)]
+    return [vote([group], lists=None) for group in groups]
 
 
 def read_keys(
@@ -66,15 +65,18 @@ def read_keys(
     wider = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
     if recent >= unpicked and picks.shape[3] >= layout.n_slots - unpicked and group.seen.offset is None and not wider:
         return [ops.band(q, k, v, group.span())]  # every key was picked
-    own = group.from_slots(picks if picks.shape[1] == 1 else picks[:, group.heads])
-    parts = [ops.blocks(q, k, v, group.span(recent), Blocks(own, 1))]
+    parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.from_slots(picks), 1))]
     if recent:
         parts.append(ops.band(q, k, v, layout.span(min(recent, group.window or recent))))
     return parts
 
 
-def _join(by_group: list[Tensor]) -> Tensor:
-    return by_group[0] if len(by_group) == 1 else torch.cat(by_group, 1)
+def _newest(picks: Sequence[Tensor]) -> Tensor:
+    """(B, H or 1, k): the last token's picks."""
+    if len(picks) == 1:
+        return picks[0][:, :, -1]
+    width = max([x.shape[3] for x in picks])
+    return torch.cat([nn.functional.pad(x[:, :, -1], (0, width - x.shape[3]), value=-1) for x in picks], 1)
 
 
 class MemorySparseAttention(TernaryParent, Attention):
@@ -89,7 +91,7 @@ class MemorySparseAttention(TernaryParent, Attention):
             start = partial(init.constant_, val=config.memory_bias_init)
             self.memory_bias = Learned(config.num_attention_heads, initializer=start)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step, picks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, residual: Tensor, step: Step, *picks: Tensor) -> tuple[Tensor, ...]:
         config, layer_idx = self.config, self.layer_idx
         if config.ternary_projections and not (x.shape[1] == 1 and not step.layout.fresh):
             for module in self.modules():
@@ -98,18 +100,18 @@ class MemorySparseAttention(TernaryParent, Attention):
         unrotated = self.queries(x)
         groups = self._groups(self.rotate(unrotated, step), *self.keys_and_values(x, step), step)
         ops = self.primitives(unrotated, step)
-        if picks is None or config.full_layer_of(layer_idx) == layer_idx:
-            picks = pick_keys(config, layer_idx, ops, groups)
-            step.cache.set("picks", picks[:, :, -1])
+        if not picks or config.full_layer_of(layer_idx) == layer_idx:
+            picks = tuple(pick_keys(config, layer_idx, ops, groups))
+            step.cache.set("picks", _newest(picks))
         slots = self._read_slots(ops, unrotated, step) if config.n_memory_tokens else None
         outputs = []
-        for group in groups:
-            parts = read_keys(config, layer_idx, ops, group, picks)
+        for n, group in enumerate(groups):
+            parts = read_keys(config, layer_idx, ops, group, picks[n % len(picks)])
             if slots is not None:
                 parts.append(Partial(slots.out[:, group.heads], slots.lse[:, group.heads]))
             outputs.append(ops.merge(parts).transpose(1, 2))
         heads = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
-        return self.output(heads.transpose(1, 2)), picks
+        return self.output(heads.transpose(1, 2)), *picks
 
     def _groups(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> list[HeadGroup]:
         n_local, groups = self.config.num_local_heads, []

@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
-from ..ops.dispatch import Routes, move
+from ..ops.dispatch import Routes
 from ..ops.layout import assign_slots
 from ..ops.types import wide
 from .attention import Step, WindowAttention
@@ -52,31 +52,34 @@ class MoSRAHAttention(nn.Module):
     def _attend(self, x: Tensor, heads: Tensor, routed: Tensor, weights: Tensor, step: Step) -> Tensor:
         """Packs the tokens by head, runs the heads, and returns each token's weighted sum of their outputs."""
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
-        batch, length, n_heads = routed.shape
         routed, past = routed.mT, cache.head_bounds(x)  # (B, L, T)
         starts = None if step.layout.plain else step.layout.opens_document[:, None]
         start, stop = assign_slots(routed, starts, *past)
-        rank = stop - past.stop - 1  # among the head's new tokens
-        columns = torch.arange(length, device=x.device)
-        width = 1 if length == 1 else max(int(rank[..., -1].max()) + 1, 1)
-        # Unused places name the last token, so that bounds never fall along a head.
-        tokens = rank.new_full((batch, n_heads, width + 1), length - 1)
-        tokens = tokens.scatter_(2, rank.where(routed, width), columns.expand_as(rank))[..., :width]
-        active = columns[:width] <= rank[..., -1:]
-        layout = head_layout(cache, active, start.gather(2, tokens), stop.gather(2, tokens), past, length > 1)
         cache.set_head_bounds(start[..., -1:], stop[..., -1:])
-        if self.config.rope_mode == "main_sequence":
-            positions = step.rotation.positions[:, None].expand_as(rank).gather(2, tokens)
-        else:
-            positions = (stop - start - 1).gather(2, tokens)
-        rows = torch.arange(batch, device=x.device)[:, None, None]
-        places = (rows * n_heads + heads) * width + rank.mT.gather(2, heads).clamp(min=0)
-        routes = Routes((rows * length + tokens).flatten(), places.flatten(0, 1), routed.any(1).view(-1, 1))
-        packed = move(x.flatten(0, 1), routes, to_heads=True).unflatten(0, tokens.shape)
-        few = heads[:, 0] if length == 1 and heads.numel() <= n_heads else None  # more rows need all the weights anyway
-        packing = Packing(cache, layout, few, weights.mT.gather(2, tokens) * active)
-        out = self.ensemble(packed, positions, active, packing=packing)
-        return move(out.flatten(0, 2), routes, to_heads=False).unflatten(0, (batch, length))
+        in_main = self.config.rope_mode == "main_sequence"
+        positions = step.rotation.positions[:, None].expand_as(stop) if in_main else stop - start - 1
+        weights, active, routes, few = weights.mT, routed, None, None
+        if x.shape[1] > 1:
+            tokens, active, routes = _pack(heads, routed, stop - past.stop - 1)
+            start, stop, positions, weights = (y.gather(2, tokens) for y in (start, stop, positions, weights))
+        elif heads.numel() <= routed.shape[1]:  # more rows need all the weights anyway
+            few = heads[:, 0]
+        layout = head_layout(cache, active, start, stop, past, x.shape[1] > 1)
+        return self.ensemble(x, positions, active, packing=Packing(cache, layout, weights * active, routes, few))
+
+
+def _pack(heads: Tensor, routed: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, Routes]:
+    """The token at each head's places and whether it is active, given each token's rank among the head's new ones."""
+    batch, n_heads, length = routed.shape
+    columns = torch.arange(length, device=rank.device)
+    width = max(int(rank[..., -1].max()) + 1, 1)
+    # Unused places name the last token, so that bounds never fall along a head.
+    tokens = rank.new_full((batch, n_heads, width + 1), length - 1)
+    tokens = tokens.scatter_(2, rank.where(routed, width), columns.expand_as(rank))[..., :width]
+    rows = torch.arange(batch, device=rank.device)[:, None, None]
+    places = (rows * n_heads + heads) * width + rank.mT.gather(2, heads).clamp(min=0)
+    routes = Routes((rows * length + tokens).flatten(), places.flatten(0, 1), routed.any(1).view(-1, 1))
+    return tokens, columns[:width] <= rank[..., -1:], routes
 
 
 @dataclass

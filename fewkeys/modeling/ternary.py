@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.types import wide
+from .layers import in_pieces
 
 _FLOOR = 1e-5
 
@@ -41,7 +42,7 @@ class TernaryLinear(nn.Linear):
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(_straight_through(x, _eight_bit(x)), self._weight(), self.bias)
+        return F.linear(_straight_through(x, in_pieces(_eight_bit, x)), self._weight(), self.bias)
 
     def forget(self) -> None:
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""

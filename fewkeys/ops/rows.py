@@ -9,7 +9,7 @@ from torch import Tensor
 def take(x: Tensor, positions: Tensor) -> Tensor:
     """x[b, h, positions[b, h, n]] for x (B, heads, N, D) and positions broadcastable to (B, heads, n)."""
     batch, heads, _, size = x.shape
-    if torch.compiler.is_compiling() or x.requires_grad or x.is_cuda or x.stride(3) != 1:
+    if torch.compiler.is_compiling() or x.requires_grad or x.is_cuda or x.stride(3) != 1 or positions.shape[-1] < 32:
         return x.gather(2, positions.long()[..., None].expand(batch, heads, -1, size))
     # On a CPU, copying rows of a flat table is several times faster than gathering elements.
     if math.gcd(*x.stride()[:3], size) != size:
@@ -23,6 +23,8 @@ def take(x: Tensor, positions: Tensor) -> Tensor:
 
 def put_(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
     """x[b, :, positions[b, n]] = values[b, :, n], in place. Positions are (B, n) or (1, n)."""
+    if x.is_cpu and values.shape[2] == 1 and not torch.compiler.is_compiling():  # fewer operators per decode step
+        return x.scatter_(2, positions.long().view(-1, 1, 1, 1).expand_as(values), values)
     # Indexing, because torch.compile turns a scatter into a copy of the whole of x.
     rows, heads = (torch.arange(size, device=x.device) for size in x.shape[:2])
     return x.index_put_((rows[:, None, None], heads[:, None], positions[:, None]), values)

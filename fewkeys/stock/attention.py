@@ -38,7 +38,7 @@ def _memory_sparse(config: Any, module: Any, ops: Primitives, q: Tensor, seen: K
             mask.picks.clear()
         elif layer_idx in mask.picks and not ModuleTracker().is_bw:
             raise refusal("loops over its layers, so in training their shared picks would overwrite each other")
-        mask.picks[layer_idx] = pick_keys(config, layer_idx, ops, [group])
+        mask.picks[layer_idx] = pick_keys(config, layer_idx, ops, [group])[0]
     picks = mask.picks[full_layer][:, :, -q.shape[2] :].to(q.device)
     return ops.merge(read_keys(config, layer_idx, ops, group, picks))
 
