@@ -23,9 +23,9 @@ def take(x: Tensor, positions: Tensor) -> Tensor:
 
 def put_(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
     """x[b, :, positions[b, n]] = values[b, :, n], in place. Positions are (B, n) or (1, n)."""
-    if x.is_cpu and values.shape[2] == 1 and not torch.compiler.is_compiling():  # fewer operators per decode step
-        return x.scatter_(2, positions.long().view(-1, 1, 1, 1).expand_as(values), values)
-    # Indexing, because torch.compile turns a scatter into a copy of the whole of x.
+    if x.is_cpu and not torch.compiler.is_compiling() and len(positions) == 1:  # fewer operators per decode step
+        return x.index_copy_(2, positions[0].long(), values)
+    # Indexing, because a scatter copies the whole of x, both when compiled and in half precision on a CPU.
     rows, heads = (torch.arange(size, device=x.device) for size in x.shape[:2])
     return x.index_put_((rows[:, None, None], heads[:, None], positions[:, None]), values)
 
