@@ -27,8 +27,9 @@ class NSALayer(SparseLayer):
         unit, n_slots = self.units[name], layout.n_slots
         n_runs = -(-n_slots // unit)
         if layout.fresh:
-            whole = F.pad(source, (0, 0, 0, -n_slots % unit)) if n_slots % unit else source
-            return self.write_run(name, then(whole.unflatten(2, (n_runs, unit)).mean(3)), 0)
+            n_whole = n_slots // unit
+            means = source[:, :, : n_whole * unit].unflatten(2, (n_whole, unit)).mean(3)
+            return self.write_run(name, then(F.pad(means, (0, 0, 0, n_runs - n_whole))), 0)
         if layout.plain and layout.n_new <= n_slots % unit:  # no run was finished
             return self.reserve(name, source, n_runs)[:, :, :n_runs]
 

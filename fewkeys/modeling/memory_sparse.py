@@ -97,13 +97,19 @@ class MemorySparseAttention(TernaryParent, Attention):
             for module in self.modules():
                 if isinstance(module, TernaryLinear):
                     module.forget()
-        unrotated = self.queries(x)
-        groups = self._groups(self.rotate(unrotated, step), *self.keys_and_values(x, step), step)
-        ops = self.primitives(unrotated, step)
+        heads, picks = self._attend(x, step, picks)
+        last_reader = config.full_layer_of(layer_idx + 1) > layer_idx  # then the next layer need not hold two sets
+        return self.output(heads), *(() if last_reader else picks)
+
+    def _attend(self, x: Tensor, step: Step, picks: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        config, layer_idx, q = self.config, self.layer_idx, self.queries(x)
+        ops = self.primitives(q, step)
+        slots = self._read_slots(ops, q, step) if config.n_memory_tokens else None
+        q = self.rotate(q, step)
+        groups = self._groups(q, *self.keys_and_values(x, step), step)
         if not picks or config.full_layer_of(layer_idx) == layer_idx:
             picks = tuple(pick_keys(config, layer_idx, ops, groups))
             step.cache.set("picks", _newest(picks))
-        slots = self._read_slots(ops, unrotated, step) if config.n_memory_tokens else None
         outputs = []
         for n, group in enumerate(groups):
             parts = read_keys(config, layer_idx, ops, group, picks[n % len(picks)])
@@ -111,7 +117,7 @@ class MemorySparseAttention(TernaryParent, Attention):
                 parts.append(Partial(slots.out[:, group.heads], slots.lse[:, group.heads]))
             outputs.append(ops.merge(parts).transpose(1, 2))
         heads = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
-        return self.output(heads.transpose(1, 2)), *picks
+        return heads.transpose(1, 2), picks
 
     def _groups(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> list[HeadGroup]:
         n_local, groups = self.config.num_local_heads, []

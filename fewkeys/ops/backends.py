@@ -1,5 +1,6 @@
 """Choosing a back end, and calling the sparse ones from autograd and from compiled code."""
 
+import functools
 import importlib.util
 import re
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Backend(NamedTuple):
     select: Callable[[list[Voters], Ballot, float], Tensor]
 
 
+@functools.cache
 def _load(name: str) -> Backend:
     if name == "tiled":
         return Backend(attend_tiled, attend_tiled_backward, select_tiled)
