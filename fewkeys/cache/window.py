@@ -28,7 +28,10 @@ class Window:
     """
 
     def __init__(self, store: Store, window: int, sinks: int = 0) -> None:
-        self.store, self.window, self.sinks, self.size = store, window, sinks, window + sinks
+        # A twin with the same tensors. Pointing back at the owner would keep a dropped cache until a collection.
+        self.store = Store(store.capacity, store.kept)
+        self.store.tensors, self.store.units = store.tensors, store.units
+        self.window, self.sinks, self.size = window, sinks, window + sinks
         self.recording = False
         store.units.update({f"window_{part}": 1 for part in _PARTS})
 

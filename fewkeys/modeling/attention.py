@@ -51,7 +51,7 @@ class Attention(nn.Module):
         return self.rotate(self._heads(self.k_proj(x), self.k_norm), step), self._heads(self.v_proj(x), None)
 
     def rotate(self, x: Tensor, step: Step) -> Tensor:
-        return step.rotation.apply(x) if self.uses_rope else x
+        return step.rotation.apply(x, self.config.backend) if self.uses_rope else x
 
     def primitives(self, q: Tensor, step: Step) -> Primitives:
         dropout = self.config.attention_dropout if self.training else 0.0

@@ -60,37 +60,46 @@ class BottleneckedEnsembleAttention(nn.Module):
         x, shape = packed_embeddings, active_mask.shape
         if packing is None:
             self._check_shapes(x, position_ids, active_mask)
-            qkv = self._project_in(x.where(active_mask.bool()[..., None], 0), None)
+            qkv = self._project_in(x.where(active_mask.bool()[..., None], 0))
             return _project(self._attend(*qkv, position_ids, *self._continue(active_mask.bool(), cache)), self.o_proj)
         store, layout, weights, routes, heads = packing
-        if routes is None:
-            qkv = self._project_in(x[:, None].expand(*shape, -1), heads)
+        if routes is not None:
+            qkv = self._project_in(move(x.flatten(0, 1), routes, to_heads=True).unflatten(0, shape))
         else:
-            qkv = self._project_in(move(x.flatten(0, 1), routes, to_heads=True).unflatten(0, shape), None)
+            qkv = self._project_in(x[:, None].expand(*shape, -1)) if heads is None else self._project_step(x, heads)
         out = self._attend(*qkv, position_ids, store, layout)
         del qkv
-        out = _project(out * weights[..., None].to(out.dtype), self.o_proj, heads)
-        return (
-            out.sum(1, dtype=out.dtype)
-            if routes is None
-            else move(out.flatten(0, 2), routes, to_heads=False).view(x.shape)
-        )
+        out = out * weights[..., None].to(out.dtype)
+        if routes is not None:
+            return move(_project(out, self.o_proj).flatten(0, 2), routes, to_heads=False).view(x.shape)
+        if heads is None:
+            return _project(out, self.o_proj).sum(1, dtype=out.dtype)
+        chosen = out[:, :, 0].take_along_dim(heads[..., None], 1)
+        return _project_chosen(chosen, [self.o_proj], heads).sum(1, keepdim=True, dtype=out.dtype)
 
-    def _project_in(self, x: Tensor, heads: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _project_in(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each (B * L, 1, T, D)."""
         matrices = [self.q_proj, self.k_proj, self.v_proj]
         if x.shape[2] > self.config.hidden_size:  # then reading the input once saves more than joining
             matrices = [torch.cat(matrices, 2)]
-        projected = [_project(x, matrix, heads).flatten(0, 1)[:, None] for matrix in matrices]
+        projected = [_project(x, matrix).flatten(0, 1)[:, None] for matrix in matrices]
         q, k, v = projected if len(projected) == 3 else projected[0].chunk(3, 3)
+        return q, k, v
+
+    def _project_step(self, x: Tensor, heads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same for one token (B, 1, d), and zero but in its own heads."""
+        chosen = _project_chosen(x.expand(*heads.shape, -1), [self.q_proj, self.k_proj, self.v_proj], heads)
+        everywhere = chosen.new_zeros(x.shape[0], self.q_proj.shape[0], chosen.shape[2])
+        everywhere = everywhere.scatter(1, heads[..., None].expand_as(chosen), chosen)
+        q, k, v = everywhere.view(-1, 1, 1, chosen.shape[2]).chunk(3, 3)
         return q, k, v
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, store: MoSRAHLayer, layout: Layout) -> Tensor:
         rotation = self.rope.at(positions.flatten(0, 1), q.dtype)
-        k, v, *_ = store.extend(rotation.apply(k), v, layout)
+        k, v, *_ = store.extend(rotation.apply(k, self.config.backend), v, layout)
         dropout = self.config.attention_dropout if self.training else 0.0
         ops = Primitives(self.config.backend, q, dropout=dropout, n_keys=layout.n_slots * store.round)
-        return ops.window(rotation.apply(q), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
+        return ops.window(rotation.apply(q, self.config.backend), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
 
     def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> tuple[MoSRAHLayer, Layout]:
         if cache is not None and getattr(cache, "mechanism", None) != "mosrah":
@@ -126,16 +135,18 @@ def head_layout(
     return layout
 
 
-def _project(x: Tensor, weight: Tensor, heads: Tensor | None = None) -> Tensor:
-    """(B, L, T, m) by (L, m, n), or where T is 1, for the given heads alone."""
-    if heads is None:
-        return torch.einsum("bltm,lmn->bltn", x, weight)
-    index, (_, m, n) = heads[:, :, None, None], weight.shape
-    some = x.gather(1, index.expand(-1, -1, 1, m))
+def _project(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("bltm,lmn->bltn", x, weight)
+
+
+def _project_chosen(x: Tensor, weights: list[Tensor], heads: Tensor) -> Tensor:
+    """(B, K, m) by the matrices of `heads` in each of the weights (L, m, n), with the results side by side."""
+    size, chosen = x.shape[2], heads.reshape(-1)
+    x = x.reshape(-1, size)
     if x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
-        # As a weighted sum of the matrices' rows, it copies none of them.
-        rows = torch.arange(m, device=x.device).add(heads.reshape(-1, 1), alpha=m)
-        some = F.embedding_bag(rows, weight.flatten(0, 1), per_sample_weights=some.view(-1, m), mode="sum")
+        # As weighted sums of the matrices' rows, which copies none of them.
+        rows = torch.arange(size, device=x.device).add(chosen[:, None], alpha=size)
+        parts = [F.embedding_bag(rows, weight.flatten(0, 1), per_sample_weights=x, mode="sum") for weight in weights]
     else:
-        some = some @ weight.index_select(0, heads.flatten()).unflatten(0, heads.shape)
-    return some.new_zeros(*x.shape[:3], n).scatter(1, index.expand(-1, -1, 1, n), some.view(*heads.shape, 1, n))
+        parts = [x[:, None] @ weight.index_select(0, chosen) for weight in weights]
+    return torch.cat(parts, -1).view(*heads.shape, -1)

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from ..configuration.base import FewKeysConfig
 
 Initializer = Callable[[Tensor], object]
-_PIECE = 1024  # tokens
+_CPU_PIECE, _GPU_PIECE = 2**10, 2**16  # tokens
 
 
 def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
@@ -21,14 +21,15 @@ def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
 
 
 def in_pieces(per_token: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`per_token(x)`, shaped like x (..., d). In CPU inference, pieces keep temporaries small and in cache."""
-    if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling() or x.numel() <= _PIECE * x.shape[-1]:
+    """`per_token(x)`, shaped like x (..., d). In inference, pieces keep temporaries small, and on a CPU in cache."""
+    size = _CPU_PIECE if x.is_cpu else _GPU_PIECE
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or x.numel() <= size * x.shape[-1]:
         return per_token(x)
     tokens, out = x.flatten(0, -2)[None], None
-    for first in range(0, tokens.shape[1], _PIECE):
-        piece = per_token(tokens[:, first : first + _PIECE])
+    for first in range(0, tokens.shape[1], size):
+        piece = per_token(tokens[:, first : first + size])
         out = piece.new_empty(tokens.shape) if out is None else out
-        out[:, first : first + _PIECE] = piece
+        out[:, first : first + size] = piece
     assert out is not None
     return out.view(x.shape)
 
@@ -53,6 +54,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda and x.dtype == self.weight.dtype:  # one fused kernel
+            return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
         return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
 
 

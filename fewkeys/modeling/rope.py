@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..configuration.base import FewKeysConfig
+from ..ops.rotary import rotate
 from ..ops.types import wide
 
 
@@ -16,10 +17,8 @@ class Rotation(NamedTuple):
     cos: Tensor  # (B, 1, T, D)
     sin: Tensor  # with its first half negated
 
-    def apply(self, x: Tensor) -> Tensor:
-        first, second = x.transpose(1, 2).chunk(2, -1)  # joined token-major, as the projections leave it
-        swapped = torch.cat([second, first], -1).transpose(1, 2)
-        return (x * self.cos.to(x.dtype)).addcmul_(swapped, self.sin.to(x.dtype))
+    def apply(self, x: Tensor, backend: str) -> Tensor:
+        return rotate(x, self.cos, self.sin, backend)
 
 
 class Rope:

@@ -22,13 +22,13 @@ class Rounds:
     """Arranges a forward's tokens as (B, rounds, tokens per round, ...), starting with the open round."""
 
     def __init__(self, layout: Layout, length: int) -> None:
-        self.layout, self.length = layout, length
+        self.live, self.length = layout.live, length
         self.n_rounds = layout.n_new // length + 2
         self.places = (layout.slot - layout.past_stop // length * length).clamp(min=0)
         self.present = self.arrange(layout.live[..., None])[..., 0]
 
     def arrange(self, x: Tensor) -> Tensor:
-        placed = place(x[:, None], self.places, self.layout.live, self.n_rounds * self.length)
+        placed = place(x[:, None], self.places, self.live, self.n_rounds * self.length)
         return placed[:, 0].unflatten(1, (self.n_rounds, self.length))
 
     def per_token(self, x: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ class Routes(NamedTuple):
 def _move(x: Tensor, routes: Routes, to_heads: bool) -> Tensor:
     if to_heads:
         return x.index_select(0, routes.tokens)
+    if x.is_cuda:  # where embedding_bag is several times slower than two passes
+        by_place = x.index_select(0, routes.places.flatten()).unflatten(0, routes.places.shape)
+        return by_place.sum(1, dtype=x.dtype).mul_(routes.live)
     counted = routes.live.to(x.dtype).expand_as(routes.places)
     return F.embedding_bag(routes.places, x.contiguous(), per_sample_weights=counted, mode="sum")
 

@@ -1,6 +1,7 @@
 """Attention layers on a GPU, beside the faster of SDPA's flash and cuDNN back ends, and beside fla.
 
-Inputs are random and in bfloat16, with heads of size 128. Our times include selection, gates and cache updates.
+Inputs are random and in bfloat16, with heads of size 128. Times are per layer;
+ours include selection, gates and cache updates.
 """
 
 import importlib.util
@@ -56,16 +57,28 @@ def dense(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Work]:
     return on_each_sdpa(partial(F.scaled_dot_product_attention, q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True))
 
 
+def repeated(work: Work, layers: int) -> Work:
+    """A peer runs once for each of our layers, since a GPU slows down under a long load."""
+
+    def run() -> Tensor:
+        for _ in range(layers - 1):
+            work()
+        return work()
+
+    return run
+
+
 def report(case: str, sides: dict[str, Callable[[], float]], layers: int = 1) -> None:
-    times = medians(sides)
-    ours = times.pop("ours") / layers
+    times = medians(sides, repeats=3)
+    times = {name: time / layers for name, time in times.items()}
+    ours = times.pop("ours")
     peer = min(times, key=times.__getitem__)
     print_row(case, ours, peer, times[peer])
 
 
 @torch.no_grad()
 def forward(case: str, sides: dict[str, Work], layers: int = 1) -> None:
-    """Our time is per layer."""
+    sides = {name: work if name == "ours" else repeated(work, layers) for name, work in sides.items()}
     report(f"{case}, forward", {name: partial(seconds, work) for name, work in sides.items()}, layers)
 
 
@@ -96,7 +109,8 @@ def decode(case: str, config: Any, length: int) -> None:
     torch.compiler.reset()
     step = partial(torch.compile(stack.__call__, fullgraph=True), x[:, -1:].clone(), cache)
     k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))  # as a cache holds them
-    sides = {"ours": step, **dense(q[:, -1:].clone(), k, v)}
+    peers = dense(q[:, -1:].clone(), k, v)
+    sides = {"ours": step, **{name: repeated(work, config.num_hidden_layers) for name, work in peers.items()}}
     timed = {name: replayed(work) for name, work in sides.items()}
     report(f"{case}, decode at batch {DECODE_BATCH}", timed, config.num_hidden_layers)
 

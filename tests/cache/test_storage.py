@@ -1,5 +1,8 @@
 """What a cache keeps, and where."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -73,3 +76,17 @@ def test_a_cache_filled_in_inference_mode_continues_outside_it(case, fast, capac
         cache = filled_cache(model, tokens, length=20, max_cache_len=capacity)
     cache.crop(-1)
     fast.assert_close(cached_logits(model, tokens, cache, [19, 20, LENGTH]), logits_of(model, tokens)[:, 19:])
+
+
+@every_mechanism
+@torch.no_grad()
+def test_a_dropped_cache_frees_its_memory_at_once(case, fast):
+    model = random_model(case, fast)
+    gc.disable()
+    try:
+        cache = filled_cache(model, random_tokens(fast))
+        held = [weakref.ref(tensor) for layer in cache.layers for tensor in layer.tensors.values()]
+        del cache
+        assert held and not any(reference() is not None for reference in held)
+    finally:
+        gc.enable()

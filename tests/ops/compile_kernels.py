@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction
 from fewkeys.ops.kernels import launch
 from fewkeys.ops.kernels.attention import attend_triton, attend_triton_backward
 from fewkeys.ops.kernels.mix import mix_triton
+from fewkeys.ops.kernels.rotary import rotate_triton
 from fewkeys.ops.kernels.selection import select_triton
 from fewkeys.ops.types import Ballot, Blocks, Reading, Span, Voters
 
@@ -35,6 +36,7 @@ def call_every_kernel(head_size):
     attend_triton(q[:, :, :1], k, k, Reading(span.part(slice(1), slice(1)), 1.0, skip=Blocks(ids[:, :, :1], 4)))
     select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 13, lists=2, pool=4), 1.0)
     select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 16, lists=1), 1.0)
+    rotate_triton(q, k[:, :1], k[:, :1])
     mix_triton([q, q], torch.ones(2, 1, 1, 1))
 
 

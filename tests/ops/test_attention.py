@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fewkeys.ops.primitives import Primitives
+from fewkeys.ops.rotary import rotate
 from fewkeys.ops.types import EMPTY, Blocks
 
 from .problems import Shape, make_layout, make_lists, make_tensors
@@ -97,6 +98,16 @@ def test_long_spans_are_merged_across_tiles(backend, where):
     torch.testing.assert_close(
         results(backend, CALLS["causal"], shape, torch.float32, where), expected, atol=2e-5, rtol=2e-5
     )
+
+
+def test_rotation(backend, where):
+    def rotated(name, dtype):
+        x, angles, _ = make_tensors(Shape(queries=9, kv_heads=1, head_size=48), 9, where)
+        x, cos, sin = x.to(dtype).requires_grad_(), angles[..., :24].cos().to(dtype), angles[..., :24].sin().to(dtype)
+        out = rotate(x, torch.cat([cos, cos], 3), torch.cat([-sin, sin], 3), name)
+        return [out.double(), torch.autograd.grad(out.sin().sum(), x)[0].double()]
+
+    torch.testing.assert_close(rotated(backend, torch.float32), rotated("eager", torch.float64), atol=1e-5, rtol=1e-5)
 
 
 def test_mix(backend, where):

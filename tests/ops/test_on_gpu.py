@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from accelerate import dispatch_model
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, LlamaConfig, Trainer, TrainingArguments
 
 import fewkeys
 from fewkeys.ops.layout import Layout
@@ -78,3 +79,51 @@ def test_a_static_step_never_waits_for_the_device_and_replays_as_a_graph(kind):
             torch.cuda.set_sync_debug_mode("default")
         assert torch.equal(replayed, expected)
     assert caches[0].get_seq_length() == 1600
+
+
+def tiny_llama():
+    torch.manual_seed(0)
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=64, num_hidden_layers=3, max_position_embeddings=4096, **shape)
+    return AutoModelForCausalLM.from_config(config).cuda().eval()
+
+
+@pytest.mark.parametrize("mechanism", ["nsa", "memory_sparse"])
+@torch.no_grad()
+def test_a_stock_model_generates_like_its_conversion(mechanism):
+    stock = tiny_llama()
+    converted, tokens = fewkeys.convert(stock, mechanism), torch.randint(3, 64, (2, 2200), device="cuda")
+    stock.set_attn_implementation(mechanism)
+    mask = torch.ones_like(tokens)
+    mask[0, :77] = 0
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    theirs, ours = (model.generate(tokens, attention_mask=mask, **options).logits for model in (stock, converted))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_trainer_learns_under_autocast_with_checkpointing(kind, tmp_path):
+    torch.manual_seed(0)
+    config = kind(vocab_size=64, hidden_size=256, num_hidden_layers=3, num_attention_heads=4, num_key_value_heads=2)
+    documents = [{"input_ids": [n % 50 for n in range(length)]} for length in (2300, 411)]
+    settings = {"max_steps": 12, "learning_rate": 2e-3, "logging_steps": 1, "save_strategy": "no", "report_to": []}
+    arguments = TrainingArguments(tmp_path, bf16=True, gradient_checkpointing=True, **settings)
+    model = AutoModelForCausalLM.from_config(config)
+    trainer = Trainer(model, arguments, DataCollatorWithFlattening(), train_dataset=documents)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+@torch.no_grad()
+def test_layers_split_between_gpu_and_cpu_keep_the_logits(kind):
+    torch.manual_seed(0)
+    config = kind(vocab_size=64, hidden_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+    config.ternary_projections = False  # rounding to 8 bits would magnify the devices' differences
+    model, tokens = AutoModelForCausalLM.from_config(config).eval(), torch.randint(64, (1, 120))
+    expected = model(tokens).logits
+    places = {"model.embed_tokens": 0, "model.layers.0": 0, "model.layers.1": "cpu", "model.norm": 0, "lm_head": 0}
+    model, cache = dispatch_model(model, places), model.cache_class(config)
+    logits = torch.cat([model(part.cuda(), cache=cache).logits for part in tokens.split([119, 1], 1)], 1)
+    torch.testing.assert_close(logits.cpu(), expected, atol=1e-4, rtol=0)

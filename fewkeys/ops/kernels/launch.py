@@ -88,7 +88,7 @@ def tile_for(kernel: str, q: Tensor) -> Tile:
 
 def splits_for(programs: int, steps: int, device: torch.device, waves: int = 2, most: int = 64) -> int:
     """Into how many parts to cut each program's loop of `steps`, so that few programs still fill the device."""
-    return max(1, min(waves * device_of(device).processors // programs, steps // 2, most))
+    return max(1, min(waves * device_of(device).processors // programs, steps // 4, most))
 
 
 def pieces(batch: int, length: int, bytes_per_query: int) -> Iterator[tuple[slice, slice]]:

@@ -56,13 +56,17 @@ def vector_dots(a: Tensor, b: Tensor) -> Tensor:
     return dots
 
 
+def _mix(weights: Tensor, *inputs: Tensor) -> Tensor:
+    out = torch.empty_like(inputs[0])
+    _launch(_mix_kernel, out, inputs, weights, out)
+    return out
+
+
 class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(weights, *inputs)
-        out = torch.empty_like(inputs[0])
-        _launch(_mix_kernel, out, inputs, weights, out)
-        return out
+        return _mix(weights, *inputs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -75,4 +79,5 @@ class _Mix(torch.autograd.Function):
 
 def mix_triton(outputs: list[Tensor], weights: Tensor) -> Tensor:
     weights = weights.float().expand(-1, *outputs[0].shape[:3]).permute(1, 3, 2, 0).contiguous()
-    return _Mix.apply(weights, *map(token_major, outputs)).transpose(1, 2)
+    mix = _Mix.apply if torch.is_grad_enabled() else _mix
+    return mix(weights, *map(token_major, outputs)).transpose(1, 2)

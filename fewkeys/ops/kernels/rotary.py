@@ -1,0 +1,59 @@
+"""RoPE in one pass over memory."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import cdiv, padded, strided
+from .tile_math import load_vectors, store_vectors, vectors_at
+
+
+@triton.jit(do_not_specialize=["length", "n_places"])
+def _rotary_kernel(
+    x_at: tl.tensor, x_strides: tl.tuple, cos_at: tl.tensor, cos_strides: tl.tuple,
+    sin_at: tl.tensor, sin_strides: tl.tuple, out_at: tl.tensor, direction: tl.tensor,
+    length: tl.tensor, n_places: tl.tensor,
+    H: tl.constexpr, HALF: tl.constexpr, WIDE_HALF: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    valid, token, head = places < n_places, (places // H).to(tl.int32), places % H
+    row, query = token // length, token % length
+    x = vectors_at(x_at, x_strides, row, head, query)
+    first = load_vectors(x, valid, HALF, WIDE_HALF).to(tl.float32)
+    second = load_vectors(x + HALF, valid, HALF, WIDE_HALF).to(tl.float32)
+    cos = load_vectors(vectors_at(cos_at, cos_strides, row, head, query), valid, HALF, WIDE_HALF)
+    sin = load_vectors(vectors_at(sin_at, sin_strides, row, head, query) + HALF, valid, HALF, WIDE_HALF) * direction
+    out = out_at + places * (2 * HALF)
+    store_vectors(out, first * cos - second * sin, valid, HALF)
+    store_vectors(out + HALF, second * cos + first * sin, valid, HALF)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    batch, heads, length, size = x.shape
+    out, n_places, wide_half = x.new_empty(batch, length, heads, size), batch * length * heads, padded(size // 2)
+    sizes = {"H": heads, "HALF": size // 2, "WIDE_HALF": wide_half, "ROWS": 1024 // wide_half}
+    with torch.cuda.device_of(x):
+        _rotary_kernel[(cdiv(n_places, sizes["ROWS"]),)](
+            *strided(x, cos, sin), out, direction, length, n_places, **sizes
+        )
+    return out.transpose(1, 2)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin, 1.0)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, -1.0), None, None
+
+
+def rotate_triton(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1.0)
