@@ -33,6 +33,7 @@ class MoSRAHAttention(nn.Module):
     def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Tensor) -> tuple[Tensor, ...]:
         layout, count, balanced = step.layout, self.config.num_selected_heads, self.config.routing == "balanced"
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
+        local = self.local(x, residual, step)[0]  # first, so that a GPU is busy while the host works out the routes
         logits = self.router(x).to(wide(x.dtype))
         heads = (
             route_in_rounds(logits, count, layout, cache.open_round(layout)) if balanced else best_heads(logits, count)
@@ -40,7 +41,7 @@ class MoSRAHAttention(nn.Module):
         cache.record_routes(heads, layout)
         routed = head_mask(heads, logits.shape[2], layout.live)
         weights = torch.zeros_like(logits).scatter(2, heads, logits.gather(2, heads).softmax(2))
-        out = self.local(x, residual, step)[0] + self._attend(x, heads, routed, weights, step)
+        out = local + self._attend(x, heads, routed, weights, step)
         if x.shape[1] == 1 and not layout.fresh:  # decoding needs no losses
             return (out,)
         loss = (regret_loss if balanced else balance_loss)(logits.softmax(2), routed, count, layout) * layout.live
