@@ -19,6 +19,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 import fewkeys
 from fewkeys.ops.layout import Layout
 from fewkeys.ops.primitives import Primitives
+from fewkeys.pretrained import PRETRAINED_DEFAULTS
 
 from .stack import Stack
 from .timing import medians, print_row, replayed, seconds
@@ -120,6 +121,12 @@ def nsa(length: int) -> None:
         prefill(f"nsa {heads}/{kv_heads}", bare_config(fewkeys.NSAConfig, heads, kv_heads), length, train=True)
 
 
+def nsa_by_length(length: int) -> None:
+    """Where nsa breaks even."""
+    for shorter in (length // 8, length // 4, length // 2):
+        prefill(f"nsa 32/8 at {shorter} tokens", bare_config(fewkeys.NSAConfig, 32, 8), shorter)
+
+
 def nsa_decode(length: int) -> None:
     for heads in (32, 16):
         decode(f"nsa {heads}/8", bare_config(fewkeys.NSAConfig, heads, 8), length)
@@ -154,6 +161,13 @@ def memory_sparse(length: int, measure: Callable[[str, Any, int], None] = prefil
 
 def memory_sparse_decode(length: int) -> None:
     memory_sparse(length, decode)
+
+
+def pretrained(length: int) -> None:
+    """The settings that `convert` and `attn_implementation` give a pretrained model."""
+    for kind in (fewkeys.NSAConfig, fewkeys.MemorySparseConfig):
+        config = bare_config(kind, 32, 8, 2, **PRETRAINED_DEFAULTS[kind.mechanism])
+        prefill(f"{kind.mechanism} 32/8, pretrained defaults", config, length)
 
 
 def growing_memory(length: int) -> None:
@@ -197,7 +211,7 @@ def mosrah_attention(length: int) -> None:
 CASES = {
     case.__name__: case
     for case in (
-        *(nsa, nsa_beside_fla, nsa_decode, memory_sparse, memory_sparse_decode),
+        *(nsa, nsa_by_length, nsa_beside_fla, nsa_decode, memory_sparse, memory_sparse_decode, pretrained),
         *(growing_memory, growing_memory_decode, mosrah, mosrah_attention),
     )
 }

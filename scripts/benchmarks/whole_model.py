@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.attention import sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig, StoppingCriteria
 
 import fewkeys
 
+from .gpu import SDPA
 from .timing import print_row, synchronize
 
 LLAMA_1B = {
@@ -40,21 +42,25 @@ def time_generate(model: Any, prompt: torch.Tensor, new_tokens: int, **options: 
     """Seconds to the first token, and the median for each further one."""
     watch = Stopwatch()
     lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    mask = torch.ones_like(prompt)
-    model.generate(prompt, attention_mask=mask, stopping_criteria=[watch], pad_token_id=0, **lengths, **options)
+    options.setdefault("attention_mask", torch.ones_like(prompt))
+    model.generate(prompt, stopping_criteria=[watch], pad_token_id=0, **lengths, **options)
     steps = torch.tensor(watch.times, dtype=torch.float64).diff()
     return float(steps[0]), float(steps[1:].median())
 
 
 def generate(length: int, caches: Iterable[str | None] = (None, "static")) -> None:
-    """The static cache is what makes `generate` compile the step. Stock has its default, which is its faster."""
+    """The static cache is what makes `generate` compile the step. Stock has its default cache."""
     with torch.device("cuda"):
         configs = LlamaConfig(**LLAMA_1B), fewkeys.NSAConfig(**LLAMA_1B)
         stock, ours = (AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval() for config in configs)
         prompt = torch.randint(LLAMA_1B["vocab_size"], (8, length))
     for model in (stock, ours):
         time_generate(model, prompt[:1], 2)
-    case, (stock_prefill, stock_step) = "generate, nsa in Llama-3.2-1B's shape, batch 8", time_generate(stock, prompt, 24)
+    case, runs = "generate, nsa in Llama-3.2-1B's shape, batch 8", []
+    for backend in SDPA.values():
+        with sdpa_kernel(backend):
+            runs.append(time_generate(stock, prompt, 12))
+    stock_prefill, stock_step = map(min, zip(*runs, strict=True))
     for cache in caches:
         torch.cuda.empty_cache()
         time_generate(ours, prompt, 4, cache_implementation=cache)
