@@ -79,7 +79,7 @@ class BottleneckedEnsembleAttention(nn.Module):
 
     def _project_in(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each (B * L, 1, T, D)."""
-        matrices = [self.q_proj, self.k_proj, self.v_proj]
+        matrices: list[Tensor] = [self.q_proj, self.k_proj, self.v_proj]
         if x.shape[2] > self.config.hidden_size:  # then reading the input once saves more than joining
             matrices = [torch.cat(matrices, 2)]
         projected = [_project(x, matrix).flatten(0, 1)[:, None] for matrix in matrices]

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from tests.contract.cases import CLASSES
 from tests.hub.models import RUNTIME, TOKENS, assert_same_state, code_block, contents, tiny
 from tests.hub.processes import Process
+from tests.ops.conftest import needs_llvm, needs_triton
 
 every_mechanism = pytest.mark.parametrize("name", CLASSES)
 # Between them: tied embeddings, scaled RoPE, biases, ternary layers and bare parameters.
@@ -20,7 +21,9 @@ OPTIONS = ["nsa-per-layer", "memory_sparse-ternary", "growing_memory-per-layer",
 
 def test_the_bare_environment_has_no_optional_package(bare):
     code = "import importlib.util; result = [name for name in names if importlib.util.find_spec(name)]"
-    assert bare.run(code, names=["torch", "fewkeys", "triton", "accelerate", "peft", "datasets"]) == ["torch"]
+    assert bare.run(code, names=["torch", "fewkeys", "triton", "llvmlite", "accelerate", "peft", "datasets"]) == [
+        "torch"
+    ]
 
 
 @pytest.mark.parametrize("name", [*CLASSES, *OPTIONS])
@@ -120,18 +123,21 @@ def test_a_checkpoints_copy_and_the_package_share_a_process(name, both, tmp_path
     RUNTIME.assert_close(torch.tensor(logits), tiny(name)(TOKENS).logits[:, 20:])
 
 
-@pytest.mark.triton
 @every_mechanism
-def test_a_checkpoints_kernels_run(name, both):
-    pytest.importorskip("triton")
+@pytest.mark.parametrize(
+    ("backend", "folder"),
+    [pytest.param("triton", "kernels", marks=needs_triton), pytest.param("llvm", "llvm", marks=needs_llvm)],
+)
+def test_a_checkpoints_kernels_run(name, backend, folder, both):
     code = """
     import copy, sys
     model = copy.deepcopy(copies[name])
-    model.config.attention_backend = "triton"
+    model.config.attention_backend = backend
     logits = model(torch.tensor(tokens), use_cache=False).logits
     result = logits.tolist(), type(model).__module__.rpartition(".")[0] + kernels in sys.modules
     """
-    logits, ran = both.run(code, name=name, tokens=TOKENS[:1].tolist(), kernels=".fewkeys__ops__kernels__launch")
+    kernels = f".fewkeys__ops__{folder}__launch"
+    logits, ran = both.run(code, name=name, backend=backend, tokens=TOKENS[:1].tolist(), kernels=kernels)
     assert ran
     RUNTIME.assert_close(torch.tensor(logits), tiny(name)(TOKENS[:1]).logits)
 

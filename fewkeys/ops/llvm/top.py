@@ -46,14 +46,14 @@ class Top:
             length = self._shortlist(scores, lo, hi)
             bar = _cut(self.ranks, length, self.count)
             n_above = where(bar < 2**31 - 1, _count_from(self.ranks, length, bar + 1), 0)
-            ties, n, taken = Variable(self.count - n_above), Variable(0), Variable(0)
+            ties, seen, taken = Variable(self.count - n_above), Variable(0), Variable(0)
             with repeat(lambda: taken.value < self.count):
-                rank = self.ranks[n.value]
+                rank = self.ranks[seen.value]
                 tied = rank.equals(bar) & (ties.value > 0)
-                picks[taken.value] = self.places[n.value]
+                picks[taken.value] = self.places[seen.value]
                 taken.value += ((rank > bar) | tied).count()
                 ties.value -= tied.count()
-                n.value += 1
+                seen.value += 1
 
     def _shortlist(self, scores: Array, lo: Value, hi: Value) -> Value:
         """Keeps the scores that reach the count-th highest among some groups' maxima, as all the best must."""

@@ -1,0 +1,32 @@
+"""Peak memory, each figure from a new process."""
+
+import multiprocessing
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from .cpu_models import build, time_training, tokens
+from .whole_model import time_generate
+
+CAP = 8 * 10**9
+
+
+def _status(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def _measure(name: str, layers: int, length: int, training: bool) -> tuple[float, int]:
+    resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
+    model = build(name, layers)
+    time_generate(model, tokens(1, 256), 2)  # loads the compiler and PyTorch's own kernels
+    text, before = tokens(1, length), _status("VmRSS")
+    return time_training(model, text) if training else time_generate(model, text, 2)[0], _status("VmHWM") - before
+
+
+def time_and_peak(name: str, layers: int, length: int, training: bool) -> tuple[float, int]:
+    """Seconds, and the most bytes that were resident beyond the model and the libraries. The address space is capped."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # so that torch is imported once
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_measure, name, layers, length, training).result()

@@ -1,0 +1,119 @@
+"""What is particular to the CPU kernels: threads, instruction sets, raw memory, and when "auto" picks them."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fewkeys.ops import backends
+from fewkeys.ops.primitives import Primitives
+from fewkeys.ops.types import Ballot, Blocks, Span, Voters
+
+from .conftest import needs_llvm
+from .problems import Shape, make_layout, make_tensors
+from .test_attention import CALLS, results
+
+pytestmark = needs_llvm
+LONG = Shape(queries=700, past=40, kv_heads=1, group=3, ragged=True)
+
+
+@pytest.fixture
+def threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+def picks(backend, dtype, lists, count):
+    layout = make_layout(LONG, "cpu")
+    q, k, _ = (x.to(dtype) for x in make_tensors(LONG, layout.n_slots, "cpu"))
+    ballot = Ballot(layout.span(skip=3), count, lists)
+    return Primitives(backend, q).select([Voters(q, k, layout.span())], ballot).sort().values
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+@pytest.mark.parametrize("call", ["causal", "skip 3", "blocks of 16", "tokens by head"])
+def test_many_runs_match_eager_on_any_number_of_threads(call, n_threads, threads):
+    expected = results("eager", CALLS[call], LONG, torch.float64, "cpu")
+    threads(n_threads)
+    first, second = (results("llvm", CALLS[call], LONG, torch.float32, "cpu") for _ in range(2))
+    torch.testing.assert_close(first, expected, atol=5e-5, rtol=2e-5)
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("count", [1, 100])
+def test_logits_are_ranked_in_float32_whatever_the_input(dtype, count, threads):
+    threads(3)
+    assert torch.equal(picks("llvm", dtype, None, count), picks("eager", torch.float64, None, count))
+
+
+def test_logits_far_apart_keep_their_softmax():
+    q, k, v = make_tensors(LONG, 740, "cpu")
+    k, span = k * torch.linspace(1, 64, 740).round()[:, None], make_layout(LONG, "cpu").span()
+    out = Primitives("llvm", q.float()).band(q.float(), k.float(), v.float(), span).out
+    torch.testing.assert_close(out.double(), Primitives("eager", q).band(q, k, v, span).out, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_bounds_and_blocks_beyond_the_keys_are_cut(size):
+    q, k, v = (x.float() for x in make_tensors(Shape(), 50, "cpu"))
+    span = Span(torch.full((1, 70), -(10**6)), torch.full((1, 70), 10**6))
+    ids = torch.tensor([2, 10**4, 3, -1], dtype=torch.int32).expand(2, 1, 70, -1)
+    ours, eager = (Primitives(name, q).blocks(q, k, v, span, Blocks(ids, size)) for name in ("llvm", "eager"))
+    torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize("lists", [None, 1])
+@pytest.mark.parametrize("bad", [float("nan"), -float("nan"), float("inf")])
+def test_a_broken_key_shows_in_the_output_and_picks_stay_in_range(lists, bad):
+    shape = Shape(past=200)
+    span, (q, k, v) = make_layout(shape, "cpu").span(), (x.float() for x in make_tensors(shape, 270, "cpu"))
+    k[:, :, 100] = bad
+    ops = Primitives("llvm", q)
+    assert ops.band(q, k, v, span).out.isnan().all()
+    assert span.covers(ops.select([Voters(q, k, span)], Ballot(span, 9, lists))).all()
+
+
+def test_a_forked_worker_runs_and_compiles(threads):
+    threads(2)
+    expected = picks("llvm", torch.float32, None, 5)
+
+    def work():
+        torch.set_num_threads(1)  # as a DataLoader's workers do
+        q = torch.ones(1, 1, 1, 7)
+        out = Primitives("llvm", q).band(q, q, q, Span(torch.zeros(1, 1), torch.ones(1, 1))).out
+        assert torch.equal(out, q) and torch.equal(picks("llvm", torch.float32, None, 5), expected)
+
+    worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    worker.start()
+    worker.join(60)
+    assert worker.exitcode == 0
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use AVX2 here")
+def test_avx2():
+    tests = "llvm and (continued or ragged or bfloat16 and 3-80) and not test_llvm"
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", tests, Path(__file__).parent],
+        env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout
+
+
+def test_auto_takes_the_kernels_where_they_run_and_pay(monkeypatch):
+    q = torch.zeros(1, 1, 1, 8)
+    assert Primitives("auto", q, n_keys=256).backend == "llvm"
+    assert Primitives("auto", q, n_keys=255).backend == "tiled"
+    assert Primitives("auto", q, dropout=0.1).backend == Primitives("auto", q.double()).backend == "tiled"
+    with pytest.raises(ValueError, match=r'"llvm" cannot run.*float64'):
+        Primitives("llvm", q.double())
+    monkeypatch.setattr(backends, "LLVM_OBSTACLE", "llvmlite is not installed")
+    assert Primitives("auto", q).backend == "tiled"
+    with pytest.raises(ValueError, match="llvmlite is not installed"):
+        Primitives("llvm", q)
