@@ -100,6 +100,6 @@ class Ballot(NamedTuple):
     """What a selection picks among, and how it scores."""
 
     candidates: Span  # in units of `pool` keys; each is seen by the last of the voters
-    count: int
+    count: int  # type: ignore[assignment]  # hides tuple.count, which nothing needs
     lists: int | None  # probabilities are summed over H / lists heads; None ranks each head's own logits
     pool: int = 1  # a candidate's score is the sum over this many keys

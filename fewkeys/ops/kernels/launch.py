@@ -58,7 +58,7 @@ _HOPPER = {
 def device_of(device: torch.device) -> Device:
     if device.type != "cuda":
         return Device(processors=4, shared_memory=99 * 1024)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Device(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

@@ -45,7 +45,8 @@ def _gather(x: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
 def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial) -> None:
     tiles = Tiles(reading, q.device)
     for queries, keys, visible in _visits(q, k, reading):
-        part = tiles.forward(_as_tiles(q, queries, visible), *(_gather(x, keys, visible) for x in (k, v)), visible)
+        tile_k, tile_v = _gather(k, keys, visible), _gather(v, keys, visible)
+        part = tiles.forward(_as_tiles(q, queries, visible), tile_k, tile_v, visible)
         for whole, piece in zip(result, part, strict=True):
             _write(whole, queries, piece)
 
