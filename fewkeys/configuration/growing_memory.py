@@ -25,6 +25,9 @@ class GrowingMemoryConfig(FewKeysConfig):
         listed = isinstance(sizes, list | tuple) and all(is_count(size, 1) for size in sizes) and sum(sizes) == depth
         if not (listed or is_count(sizes, 1)):
             self.refuse("kv_share_group", f"an integer of at least 1, or a list of set sizes that sums to {depth}")
+        for layers in self.layer_sets:
+            if len({self.at_layer("no_rope_layers", n) == 0 for n in layers}) > 1:
+                self.refuse("no_rope_layers", f"the same for layers {list(layers)}, which share their keys")
 
     @property
     def layer_sets(self) -> list[range]:

@@ -59,6 +59,7 @@ MISTAKES = [
     (GROWING_MEMORY, "kv_share_group", [4, 0], POSITIVE),
     (GROWING_MEMORY, "sliding_window", 0, POSITIVE),
     (GROWING_MEMORY, "sliding_window", [4, 4], PER_LAYER),
+    (GROWING_MEMORY, "no_rope_layers", [1, 1, 0, 1], r"the same for layers \[1, 2\]"),
     (GROWING_MEMORY, "n_sink", -1, NOT_NEGATIVE),
     (MOSRAH, "num_selected_heads", 1, "at least 2"),
     (MOSRAH, "num_selected_heads", 4, "divi|multiple"),
