@@ -9,6 +9,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 
@@ -19,7 +20,7 @@ from .modeling.mosrah import MoSRAHForCausalLM
 from .modeling.nsa import NSAForCausalLM
 from .stock.attention import stock_attention
 from .stock.mask import stock_mask
-from .stock.support import check_model
+from .stock.support import BUDGET, check_model
 
 MODELS: dict[str, type[FewKeysForCausalLM]] = {
     model.config_class.mechanism: model
@@ -34,6 +35,7 @@ def register() -> None:
         AutoModelForCausalLM.register(model.config_class, model, exist_ok=True)
         AttentionInterface.register(name, functools.partial(stock_attention, name))
         AttentionMaskInterface.register(name, stock_mask)
+    PreTrainedConfig.fewkeys = BUDGET
     _check_our_names_at_load()
 
 

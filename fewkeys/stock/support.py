@@ -1,5 +1,6 @@
 """Which stock models we can serve, and with which settings."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Mapping
@@ -30,6 +31,17 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}  # these never call us
 
 
+def _decoders_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    return vars(config.get_text_config(decoder=True))
+
+
+# `config.fewkeys`. The layers of a multimodal model see only its text config, so the value is kept there.
+BUDGET = property(
+    lambda config: _decoders_fields(config).get("fewkeys"),
+    lambda config, budget: _decoders_fields(config).update(fewkeys=budget),
+)
+
+
 def refusal(cause: str) -> ValueError:
     return ValueError(
         f'Sparse attention cannot serve this model: it {cause}. Leave attn_implementation unset, or use "eager".'
@@ -38,7 +50,7 @@ def refusal(cause: str) -> ValueError:
 
 def stock_settings(name: str, source: PreTrainedConfig) -> FewKeysConfig:
     """Our config for a stock model: the pretrained defaults, changed by the dict `source.fewkeys`."""
-    overrides, allowed = getattr(source, "fewkeys", None) or {}, (*_SETTINGS[name], "attention_backend")
+    overrides, allowed = source.fewkeys or {}, (*_SETTINGS[name], "attention_backend")
     if not isinstance(overrides, dict) or overrides.keys() - set(allowed):
         raise ValueError(
             f"config.fewkeys must be a dict with some of {', '.join(allowed)}, but is {overrides!r}. "
@@ -47,6 +59,13 @@ def stock_settings(name: str, source: PreTrainedConfig) -> FewKeysConfig:
     depth = source.num_hidden_layers
     # Which layers are sparse, and so where a pattern must have its first F, shows only as they run.
     return pretrained_config(name, {"num_hidden_layers": depth, "dense_windows": [1] * depth}, overrides)
+
+
+def own_budget(name: str, source: PreTrainedConfig) -> dict[str, Any]:
+    """A copy of what `source.fewkeys` sets for this mechanism."""
+    return {
+        field: copy.copy(value) for field, value in (source.fewkeys or {}).items() if field in _SETTINGS.get(name, ())
+    }
 
 
 def check_model(name: str, model: PreTrainedModel) -> None:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache, LlavaConfig
 
 import fewkeys
 from fewkeys.pretrained import PRETRAINED_DEFAULTS
@@ -15,6 +15,7 @@ from tests.stock.families import (
     generated_logits,
     logits,
     sparse_model,
+    tiny_config,
     tiny_model,
 )
 
@@ -182,3 +183,22 @@ def test_the_budget_is_saved_and_the_name_can_be_switched(mechanism, tmp_path):
     assert_close(logits(loaded), logits(tiny_model("llama")))
     loaded.set_attn_implementation(mechanism)
     assert_close(logits(loaded), logits(model))
+
+
+def test_a_multimodal_model_takes_its_budget_on_the_outer_config(mechanism, tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlavaConfig(text_config=tiny_config("llama"), vision_config=vision, tie_word_embeddings=False)
+    name, decoder = {"attn_implementation": {"text_config": mechanism}}, sparse_model("llama", mechanism)
+    model = AutoModelForImageTextToText.from_config(config, **name).eval()
+    model.model.language_model.load_state_dict(decoder.model.state_dict())
+    model.lm_head.load_state_dict(decoder.lm_head.state_dict())
+    model.save_pretrained(tmp_path / "without")
+    assert_differs(logits(model), logits(decoder))
+    model.config.fewkeys = BUDGETS[mechanism]
+    model.save_pretrained(tmp_path / "with")
+    for same in (
+        model,
+        AutoModelForImageTextToText.from_pretrained(tmp_path / "with", **name),
+        AutoModelForImageTextToText.from_pretrained(tmp_path / "without", fewkeys=BUDGETS[mechanism], **name),
+    ):
+        assert_close(logits(same), logits(decoder))
