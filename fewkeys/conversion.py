@@ -12,6 +12,7 @@ from .hub.origin import source_metadata
 from .modeling.causal_lm import FewKeysForCausalLM
 from .pretrained import PRETRAINED_DEFAULTS, load_whole, pretrained_config, source_windows, warn_if_all_sliding
 from .registration import MODELS
+from .stock.support import own_budget
 
 # What each family's attention has, beyond what its config says.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -95,6 +96,7 @@ def _backbone(source: PreTrainedConfig) -> dict[str, Any]:
 def _converted_config(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any]) -> FewKeysConfig:
     backbone = _backbone(source)
     safe = pretrained_config(mechanism, backbone, {})
+    fields = {**own_budget(mechanism, source), **fields}
     for name in _FIXED:
         if name in fields and fields[name] != (kept := getattr(safe, name, fields[name])):
             raise ValueError(f"{name}={fields[name]!r} would break a pretrained model. Keep {name}={kept!r}.")

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedT
 from ..configuration.base import FewKeysConfig
 from ..conversion import convert, obstacle_to_conversion
 from ..pretrained import load_whole
+from ..stock.support import own_budget
 
 
 class Checkpoint:
@@ -40,8 +41,7 @@ class Checkpoint:
         if self.is_stock and not obstacle_to_conversion(self.config):
             return convert(self.name, self.mechanism, dtype=self.dtype, **self.fields).to(self.device)
         config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-        if self.fields:
-            config.get_text_config().fewkeys = self.fields
+        config.fewkeys = own_budget(self.mechanism, config) | self.fields
         return load_whole(self.name, config=config, dtype=self.dtype, attn_implementation=self.mechanism).to(
             self.device
         )

@@ -37,6 +37,7 @@ def folders(tmp_path_factory):
     saved = {name: tiny_model(name) for name in ("llama", "gpt2", "olmo2", "gemma2")}
     saved["dynamic"] = tiny_model("llama", **DYNAMIC)
     saved["ours"] = fewkeys.convert(saved["llama"], "memory_sparse", **BUDGETS["memory_sparse"])
+    saved["budgeted"] = sparse_model("olmo2", "nsa")
     saved["stops"] = tiny_model("llama")
     saved["stops"].generation_config.eos_token_id = int(continuation(saved["llama"]).split()[2][1:])
     for name, model in saved.items():
@@ -88,6 +89,13 @@ def test_prints_what_the_library_generates(generate, mechanism, folder, family, 
     assert out == continuation(sparse_model(family, mechanism, **fields)) != continuation(tiny_model(family, **fields))
     assert bool(re.search("(NSA|MemorySparse)ForCausalLM", err)) == (folder == "llama")
     assert re.search(rf"44 prompt tokens, 6 new\n.*\n{mechanism} .*\nstock sdpa .*\n$", err)
+
+
+def test_a_setting_changes_only_its_part_of_a_saved_budget(generate):
+    model = sparse_model("olmo2", "nsa")
+    model.config.fewkeys["sliding_window_size"] = 2
+    assert continuation(model) != continuation(tiny_model("olmo2"))
+    assert generate("budgeted --no-compare --set sliding_window_size=2 --prompt", PROMPT).out == continuation(model)
 
 
 def test_a_saved_model_runs_as_it_is(generate):

@@ -14,6 +14,7 @@ from tests.stock.families import (
     assert_differs,
     generated_logits,
     logits,
+    sparse_model,
     tiny_model,
 )
 
@@ -176,3 +177,14 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(replacement, tmp_path):
     save_file(weights | replacement, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"lacks weights.*model\.norm\.weight"):
         fewkeys.convert(tmp_path, "nsa")
+
+
+@mechanisms
+def test_the_sources_budget_carries_over_unless_a_keyword_replaces_it(mechanism):
+    source, wider = sparse_model("llama", mechanism), {min(BUDGETS[mechanism]): 4}
+    assert_close(logits(fewkeys.convert(source, mechanism)), logits(source))
+    other = next(name for name in MECHANISMS if name != mechanism)
+    assert_close(logits(fewkeys.convert(source, other)), logits(tiny_model("llama")))
+    converted = fewkeys.convert(source, mechanism, **wider)
+    source.config.fewkeys |= wider
+    assert_close(logits(converted), logits(source))
