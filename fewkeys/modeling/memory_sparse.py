@@ -139,9 +139,9 @@ class MemorySparseAttention(TernaryParent, Attention):
         return Partial(out, lse + self.memory_bias(lse)[:, None])
 
 
-class MemorySparseModel(SparseModel):
+class MemorySparseModel(TernaryParent, SparseModel):
     config_class, cache_class, attention_class = MemorySparseConfig, IndexCache, MemorySparseAttention
 
 
-class MemorySparseForCausalLM(FewKeysForCausalLM):
+class MemorySparseForCausalLM(TernaryParent, FewKeysForCausalLM):
     config_class, cache_class, model_class = MemorySparseConfig, IndexCache, MemorySparseModel

@@ -13,6 +13,7 @@ from ..ops.types import wide
 from .layers import in_pieces
 
 _FLOOR = 1e-5
+_SPLITTING_INITS = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")  # these take the adapter out of the weight
 
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
@@ -79,9 +80,11 @@ class TernaryLinear(nn.Linear):
 
 
 class TernaryParent(nn.Module):
-    """The parent of ternary layers. It sees PEFT wrap them, which takes them for plain linear layers."""
+    """A module or model over ternary layers. It sees PEFT wrap them, which takes them for plain linear layers."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # PEFT hands the model its settings only after it has wrapped the layers
+            _check_inits(self, value)
         layer = getattr(value, "base_layer", value)
         if isinstance(layer, TernaryLinear):
             layer.forget()
@@ -89,6 +92,20 @@ class TernaryParent(nn.Module):
             if value is not layer and not layer.weight_is_adapted:
                 value.merge = _refuse_merge
         super().__setattr__(name, value)
+
+
+def _check_inits(model: nn.Module, configs: dict[str, Any]) -> None:
+    for module in model.modules():
+        layer = getattr(module, "base_layer", None)
+        if isinstance(layer, TernaryLinear) and not layer.weight_is_adapted:
+            for adapter in getattr(module, "lora_A", ()):
+                init = configs[adapter].init_lora_weights
+                if str(init).lower().startswith(_SPLITTING_INITS):
+                    raise ValueError(
+                        f"init_lora_weights={init!r} has moved part of the ternary weights into an adapter that is "
+                        "not rounded with them, which changes the logits. Load the model again, and use the default "
+                        "init_lora_weights or fewkeys.lora_config(model)."
+                    )
 
 
 def _refuse_merge(*_: Any, **__: Any) -> NoReturn:

@@ -11,6 +11,7 @@ from tests.contract.harness import cached_logits, logits_of, new_cache, random_t
 from tests.training.common import (
     EXACT,
     MECHANISMS,
+    SINGLE,
     adapted,
     assert_same_gradients,
     each_mechanism,
@@ -117,6 +118,21 @@ def test_plain_settings_refuse_to_merge_into_ternary_layers(targets, merge, tmp_
         getattr(loaded, merge)()
     EXACT.assert_close(logits_of(loaded, TOKENS), logits_of(model, TOKENS))
     EXACT.assert_close(logits_of(loaded.unload(), TOKENS), logits_of(model_of(case), TOKENS))
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_an_adapter_taken_out_of_ternary_weights_keeps_the_logits_or_is_refused(init):
+    case = MECHANISMS["memory_sparse"]
+
+    def start(model, config):
+        expected = logits_of(model, TOKENS)
+        SINGLE.assert_close(logits_of(get_peft_model(model, config), TOKENS), expected)
+
+    options = dict(r=2, init_lora_weights=init)
+    with pytest.raises(ValueError, match=f"{init}.*Load the model again"):
+        start(model_of(case, torch.float32), LoraConfig(target_modules=["q_proj"], **options))
+    start(plain := model_of(case.but(ternary_projections=False), torch.float32), fewkeys.lora_config(plain, **options))
+    start(model := model_of(case, torch.float32), fewkeys.lora_config(model, **options))
 
 
 def test_further_targets_are_added_to_ours():
