@@ -51,6 +51,11 @@ class FewKeysCache(Cache):
         self._check_whole()
         if not torch.compiler.is_compiling():
             check_same_settings(self.signature, _signature(decoder.config))
+            if self.origin.is_gone:
+                raise ValueError(
+                    "The model that filled this cache is gone, so there is no telling whether this is the same one. "
+                    "Use a new cache. To outlive its model, a cache must be saved with cache.save."
+                )
             if (writer := self.origin.decoder) is not None and writer is not decoder:
                 check_same_model(describe(writer), describe(decoder))
             if self.precision not in (None, precision := precision_of(decoder)):

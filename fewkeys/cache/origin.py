@@ -79,6 +79,10 @@ class Origin:
     def decoder(self) -> nn.Module | None:
         return None if self._reference is None else self._reference()
 
+    @property
+    def is_gone(self) -> bool:
+        return self._reference is not None and self._reference() is None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
 

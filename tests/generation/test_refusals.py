@@ -1,5 +1,7 @@
 """What cannot work raises, says why, and leaves the cache as it was."""
 
+import gc
+
 import pytest
 import torch
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
@@ -61,6 +63,16 @@ def test_another_models_cache(case, fast):
     assert_both_refuse(tuned, tokens, mask, cache, "layers.0.mlp.up_proj.weight differs")
     twin = random_model(case, fast)
     assert_matches_one_pass(twin, fast, generate(twin, tokens, mask, cache=cache), mask)
+
+
+def test_a_cache_whose_model_was_replaced(case, fast):
+    model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
+    cache = filled_cache(model, tokens, mask, CACHED)
+    model = random_model(case.but(rms_norm_eps=0.1), fast)
+    gc.collect()
+    assert_both_refuse(model, tokens, mask, cache, "is gone")
+    cache.reset()
+    assert_matches_one_pass(model, fast, generate(model, tokens, mask, cache=cache), mask)
 
 
 def test_a_cache_from_another_precision(case, fast):
