@@ -13,6 +13,7 @@ from ..configuration.mosrah import MoSRAHConfig
 from ..ops.dispatch import Routes, move
 from ..ops.layout import Layout, assign_slots
 from ..ops.primitives import Primitives
+from ..ops.types import Memo
 from .rope import Rope
 
 
@@ -24,6 +25,7 @@ class Packing(NamedTuple):
     weights: Tensor  # (B, L, T): applied before the output matrices, where vectors are short
     routes: Routes | None  # None for a single token, which has one place in every head
     heads: Tensor | None  # (B, K): in a decode step, the only active heads
+    memo: Memo | None  # the forward's, where all layers have the same positions
 
 
 class BottleneckedEnsembleAttention(nn.Module):
@@ -62,12 +64,12 @@ class BottleneckedEnsembleAttention(nn.Module):
             self._check_shapes(x, position_ids, active_mask)
             qkv = self._project_in(x.where(active_mask.bool()[..., None], 0))
             return _project(self._attend(*qkv, position_ids, *self._continue(active_mask.bool(), cache)), self.o_proj)
-        store, layout, weights, routes, heads = packing
+        store, layout, weights, routes, heads, memo = packing
         if routes is not None:
             qkv = self._project_in(move(x.flatten(0, 1), routes, to_heads=True).unflatten(0, shape))
         else:
             qkv = self._project_in(x[:, None].expand(*shape, -1)) if heads is None else self._project_step(x, heads)
-        out = self._attend(*qkv, position_ids, store, layout)
+        out = self._attend(*qkv, position_ids, store, layout, memo)
         del qkv
         out = out * weights[..., None].to(out.dtype)
         if routes is not None:
@@ -94,12 +96,22 @@ class BottleneckedEnsembleAttention(nn.Module):
         q, k, v = everywhere.view(-1, 1, 1, chosen.shape[2]).chunk(3, 3)
         return q, k, v
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, store: MoSRAHLayer, layout: Layout) -> Tensor:
-        rotation = self.rope.at(positions.flatten(0, 1), q.dtype)
-        k, v, *_ = store.extend(rotation.apply(k, self.config.backend), v, layout)
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        store: MoSRAHLayer,
+        layout: Layout,
+        memo: Memo | None = None,
+    ) -> Tensor:
+        rotation = (memo or Memo()).once("routed rotation", lambda: self.rope.at(positions.flatten(0, 1), q.dtype))
+        backend = self.config.backend
+        k, v, *_ = store.extend(rotation.apply(k, backend), v, layout)
         dropout = self.config.attention_dropout if self.training else 0.0
-        ops = Primitives(self.config.backend, q, dropout=dropout, n_keys=layout.n_slots * store.round)
-        return ops.window(rotation.apply(q, self.config.backend), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
+        ops = Primitives(backend, q, dropout=dropout, n_keys=layout.n_slots * store.round)
+        return ops.window(rotation.apply(q, backend), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
 
     def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> tuple[MoSRAHLayer, Layout]:
         if cache is not None and getattr(cache, "mechanism", None) != "mosrah":

@@ -59,14 +59,16 @@ class MoSRAHAttention(nn.Module):
         cache.set_head_bounds(start[..., -1:], stop[..., -1:])
         in_main = self.config.rope_mode == "main_sequence"
         positions = step.rotation.positions[:, None].expand_as(stop) if in_main else stop - start - 1
-        weights, active, routes, few = weights.mT, routed, None, None
+        weights, active, routes, few, memo = weights.mT, routed, None, None, None
         if x.shape[1] > 1:
             tokens, active, routes = _pack(heads, routed, stop - past.stop - 1)
             start, stop, positions, weights = (y.gather(2, tokens) for y in (start, stop, positions, weights))
-        elif heads.numel() <= routed.shape[1]:  # more rows need all the weights anyway
-            few = heads[:, 0]
+        else:
+            few = heads[:, 0] if heads.numel() <= routed.shape[1] else None  # more rows need all the weights anyway
+            memo = step.layout if in_main else None
         layout = head_layout(cache, active, start, stop, past, x.shape[1] > 1)
-        return self.ensemble(x, positions, active, packing=Packing(cache, layout, weights * active, routes, few))
+        packing = Packing(cache, layout, weights * active, routes, few, memo)
+        return self.ensemble(x, positions, active, packing=packing)
 
 
 def _pack(heads: Tensor, routed: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, Routes]:

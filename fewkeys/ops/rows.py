@@ -11,6 +11,8 @@ def take(x: Tensor, positions: Tensor) -> Tensor:
     batch, heads, _, size = x.shape
     if torch.compiler.is_compiling() or x.requires_grad or x.is_cuda or x.stride(3) != 1 or positions.shape[-1] < 32:
         return x.gather(2, positions.long()[..., None].expand(batch, heads, -1, size))
+    if positions.numel() == positions.shape[-1] and x.is_contiguous():
+        return x.index_select(2, positions.flatten())
     # On a CPU, copying rows of a flat table is several times faster than gathering elements.
     if math.gcd(*x.stride()[:3], size) != size:
         x = x.contiguous()

@@ -25,7 +25,7 @@ def _measure(name: str, layers: int, length: int, training: bool) -> tuple[float
 
 
 def time_and_peak(name: str, layers: int, length: int, training: bool) -> tuple[float, int]:
-    """Seconds, and the most bytes that were resident beyond the model and the libraries. The address space is capped."""
+    """Seconds, and the most bytes resident beyond the model and the libraries, in a capped address space."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # so that torch is imported once
     with ProcessPoolExecutor(1, context) as process:

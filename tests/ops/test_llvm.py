@@ -78,6 +78,14 @@ def test_a_broken_key_shows_in_the_output_and_picks_stay_in_range(lists, bad):
     assert span.covers(ops.select([Voters(q, k, span)], Ballot(span, 9, lists))).all()
 
 
+def test_any_strides_give_the_same_result():
+    span, inputs = make_layout(Shape(), "cpu").span(), [x.float() for x in make_tensors(Shape(), 70, "cpu")]
+    ops, found = Primitives("llvm", inputs[0]), []
+    for q, k, v in (inputs, [x.mT.contiguous().mT for x in inputs]):
+        found.append([*ops.band(q, k, v, span), ops.select([Voters(q, k, span)], Ballot(span, 9, 1))])
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
 def test_a_forked_worker_runs_and_compiles(threads):
     threads(2)
     expected = picks("llvm", torch.float32, None, 5)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..types import EMPTY, Partial, Reading
 from .language import Value, across, call, loop, maximum, minimum, when, where
-from .launch import LANES, launch, tasks
+from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
 from .tile_math import CHUNK, LOG2_E, Operands, add_to, exp2, floats, multiply, round_up, write_to
 from .walk import Bounds, ByChunk, ByQuery, Run, Walk
@@ -186,8 +186,8 @@ def _launch(kernel: Callable[..., None], own: list[Tensor], q: Tensor, k: Tensor
     enough_tasks = -(-length * batch * units // (4 * torch.get_num_threads()))
     run = max(min(_RUN_NUMBERS // (group * head_size), 512, enough_tasks, length), 1)
     walk = ByChunk if skips or size >= _GATHER_BELOW else ByQuery
-    shared = q, k, v, reading.span.lo, reading.span.hi, ids, size, skips, group, run, float(reading.scale)
-    launch(kernel, *own, *shared, head_size=head_size, walk=walk)
+    shared = reading.span.lo, reading.span.hi, ids, size, skips, group, run, float(reading.scale)
+    launch(kernel, *own, dense(q), dense(k), dense(v), *shared, head_size=head_size, walk=walk)
 
 
 def _like_queries(q: Tensor) -> Tensor:
@@ -210,7 +210,6 @@ def attend_llvm_backward(
     n_shares = 1 if n_heads >= 4 * threads else min(threads // math.gcd(threads, n_heads), 8)
     shape = n_shares, len(q), *k.shape[1:3], round_up(size, LANES)
     d_q, shares = _like_queries(q), [q.new_zeros(shape, dtype=torch.float32) for _ in range(2)]
-    d_out = grad.out if grad.out.stride(3) == 1 else grad.out.contiguous()
-    _launch(_backward, [*result, d_out, grad.lse, d_q, *shares], q, k, v, reading)
+    _launch(_backward, [*result, dense(grad.out), grad.lse, d_q, *shares], q, k, v, reading)
     d_k, d_v = (functools.reduce(Tensor.add_, x.unbind())[..., :size] for x in shares)
     return d_q, d_k.to(k.dtype), d_v.to(v.dtype)

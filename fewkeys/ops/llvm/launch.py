@@ -39,6 +39,11 @@ def tasks(count: Value) -> Iterator[Value]:
         task.value = take()
 
 
+def dense(x: Tensor) -> Tensor:
+    """For a tensor whose last dimension a kernel reads as vectors."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None, **constants: Any) -> None:
     """Every thread runs `kernel(*arguments, **constants)`. Each new set of types and constants compiles it anew."""
     words, signature = [0, 0], list[Any]()

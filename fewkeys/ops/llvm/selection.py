@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..types import Ballot, Voters
 from .language import Value, Variable, across, constant, loop, maximum, minimum, when
-from .launch import LANES, launch, tasks
+from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
 from .tile_math import CHUNK, HEIGHT, LOG2_E, Operands, exp2, floats, round_up, write_to
 from .top import Top
@@ -118,7 +118,7 @@ def select_llvm(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
     batch, heads, length, head_size = q.shape
     picks = q.new_empty(batch, lists or heads, length, count, dtype=torch.int32)
     run = min(max(_ROWS * k.shape[1] // heads, 1), length)
-    flat = [x for voter in voters for x in (voter.q, voter.k, voter.span.lo, voter.span.hi, voter.offset)]
+    flat = [x for voter in voters for x in (dense(voter.q), dense(voter.k), voter.span.lo, voter.span.hi, voter.offset)]
     shared = picks, candidates.lo, candidates.hi, pool, run, float(scale)
     launch(_select, *shared, *flat, head_size=head_size, summed=lists is not None)
     return picks
