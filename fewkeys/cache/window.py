@@ -1,5 +1,6 @@
 """Keys and values of heads that see only a window, and perhaps their document's first tokens."""
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,7 @@ class Window:
 
     def __init__(self, store: Store, window: int, sinks: int = 0) -> None:
         # A twin with the same tensors. Pointing back at the owner would keep a dropped cache until a collection.
-        self.store = Store(store.capacity, store.kept)
-        self.store.tensors, self.store.units = store.tensors, store.units
+        self.store = copy.copy(store)
         self.window, self.sinks, self.size = window, sinks, window + sinks
         self.recording = False
         store.units.update({f"window_{part}": 1 for part in _PARTS})
