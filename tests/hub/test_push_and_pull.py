@@ -7,6 +7,14 @@ from tests.contract.cases import CLASSES
 from tests.hub.models import TOKENS, assert_same_state, code_block, contents, save_tokenizer, tiny, tiny_llama
 
 USERS_CARD = b"My own words, with no metadata.\r\n"
+TRAIN = """
+from transformers import Trainer, TrainingArguments
+options = dict(max_steps=1, save_steps=1, use_cpu=True, report_to=[], disable_tqdm=True)
+arguments = TrainingArguments(folder, push_to_hub=True, hub_model_id=repo, **options)
+trainer = Trainer(load(source), arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens])
+trainer.train()
+"""
+STATE = "result = state_of(trainer.model.eval(), tokens)"
 
 
 @pytest.fixture
@@ -41,17 +49,15 @@ def test_push_pull_and_push_again(name, push, repo, hub, bare, second_bare):
 
 def test_trainers_pushes_carry_the_code(repo, full, bare, tmp_path):
     tiny("mosrah").save_pretrained(tmp_path / "model")
-    code = """
-    from transformers import Trainer, TrainingArguments
-    options = dict(max_steps=1, save_steps=1, use_cpu=True, report_to=[], disable_tqdm=True)
-    arguments = TrainingArguments(f"{folder}/run", push_to_hub=True, hub_model_id=repo, **options)
-    data = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = Trainer(load(f"{folder}/model"), arguments, train_dataset=data)
-    trainer.train()
-    trainer.push_to_hub()
-    result = state_of(trainer.model.eval(), tokens)
-    """
-    assert full.run(code, folder=tmp_path, repo=repo, tokens=TOKENS.tolist()) == bare.state_of(repo, TOKENS)
+    code, folders = TRAIN + "trainer.push_to_hub()\n" + STATE, dict(source=tmp_path / "model", folder=tmp_path / "run")
+    assert full.run(code, repo=repo, tokens=TOKENS.tolist(), **folders) == bare.state_of(repo, TOKENS)
+
+
+def test_a_save_before_training_puts_the_code_and_card_in_its_pushes(repo, hub, full, bare, tmp_path):
+    tiny("nsa").save_pretrained(tmp_path)
+    result = full.run(TRAIN + STATE, source=tmp_path, folder=tmp_path, repo=repo, tokens=TOKENS.tolist())
+    assert result == bare.state_of(repo, TOKENS)
+    assert "nsa" in card_of(hub, repo).data.tags
 
 
 def test_an_interrupted_download_resumes(push, repo, hub, bare):
