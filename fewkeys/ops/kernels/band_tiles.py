@@ -65,7 +65,8 @@ def band_arguments(
     if blocks is not None:
         ids, size, lists, n_listed = blocks.ids.contiguous(), blocks.size, blocks.ids.shape[1], blocks.ids.shape[3]
         keys = min(tile.keys, padded(31 * size + 2) // 2)  # a tile starts anywhere, and may touch 32 blocks
-        tile = tile._replace(keys=keys, warps=tile.warps if keys == tile.keys else 4, rows=min(tile.rows, 64))
+        rows = min(tile.rows, 64, max(2**13 // padded(n_listed), 16))  # the rows hold their lists in registers
+        tile = tile._replace(keys=keys, warps=tile.warps if keys == tile.keys else 4, rows=rows)
     group = group_part(q.shape[1] // k.shape[1], max(tile.rows, 32))
     tile = tile._replace(rows=max(min(tile.rows, padded(q.shape[2] * group)), padded(group)))
     options = tile.options() | head_sizes(q) | {"H": q.shape[1], "HKV": k.shape[1], "G": group}

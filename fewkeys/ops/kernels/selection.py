@@ -34,6 +34,16 @@ def _run_length(width: int, count: int, step: int, length: int) -> int:
     return min(runs, key=lambda run: power_of_two(width // run) + (power_of_two(count * run) + 128) * (run > 1))
 
 
+def _select_oversized(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+    """What one program's registers cannot hold is selected with PyTorch's operators."""
+    if voters[-1].q.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"Selecting {ballot.count} of {voters[-1].k.shape[2] // ballot.pool} candidates is too large for a CUDA "
+            "graph. Use a smaller budget or larger summaries, or pass disable_compile=True to generate."
+        )
+    return select_tiled(voters, ballot, scale)
+
+
 def select_triton(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
     q, k = voters[-1].q, voters[-1].k
     (batch, heads, length, _), count, lists = q.shape, ballot.count, ballot.lists or q.shape[1]
@@ -41,11 +51,11 @@ def select_triton(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
     tile = tile_for(kind if length > 1 else "step", q)
     step = tile.keys // power_of_two(ballot.pool)  # candidates per tile
     if not step or heads // k.shape[1] > 64:
-        return select_tiled(voters, ballot, scale)  # too large for one program's registers
+        return _select_oversized(voters, ballot, scale)
     width = cdiv(min(k.shape[2] // ballot.pool, ballot.candidates.width + step), max(step, 16)) * max(step, 16)
     run = _run_length(width, count, step, length)
     if max(width // run, count * run) > MAX_WIDTH:
-        return select_tiled(voters, ballot, scale)
+        return _select_oversized(voters, ballot, scale)
 
     picks = q.new_empty(batch, lists, length, count, dtype=torch.int32)
     with torch.cuda.device_of(q):
