@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from ..configuration.base import FewKeysConfig
@@ -56,6 +57,11 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda and x.dtype == self.weight.dtype:  # one fused kernel
             return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        if x.is_cpu and x.requires_grad:  # autograd would keep float32 copies of x
+            normed = checkpoint(
+                F.rms_norm, x, x.shape[-1:], eps=self.eps, use_reentrant=False, preserve_rng_state=False
+            )
+            return self.weight * normed
         return self.weight * F.rms_norm(x, x.shape[-1:], eps=self.eps)
 
 
