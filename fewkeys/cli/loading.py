@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig
@@ -11,14 +12,20 @@ from ..pretrained import load_whole
 from ..stock.support import own_budget
 
 
+def _default_dtype(device: torch.device, stored: torch.dtype | None) -> str:
+    """Half precision is several times slower than float32 on a CPU without instructions for it."""
+    native = stored == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    return "float32" if device.type == "cpu" and not native else "auto"
+
+
 class Checkpoint:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.name, self.device, self.fields = arguments.model, arguments.device, dict(arguments.fields)
         self.tokenizer_name = arguments.tokenizer or self.name
-        self.dtype = arguments.dtype or ("float32" if self.device.type == "cpu" else "auto")
         if Path(self.name).is_file() or (self.name.startswith(("/", ".")) and not Path(self.name).is_dir()):
             raise ValueError(f"{self.name} is not a folder. MODEL is a Hub id, or a folder that holds config.json.")
         self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        self.dtype = arguments.dtype or _default_dtype(self.device, self.config.dtype)
         self.is_stock = not isinstance(self.config, FewKeysConfig)
         self.mechanism = arguments.attention or ("nsa" if self.is_stock else self.config.mechanism)
         if taken := self.fields.keys() & {"source", "mechanism", "data", "dtype"}:  # convert's own parameters

@@ -26,7 +26,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="default: float32 on the CPU, otherwise the checkpoint's",
+        help="default: the checkpoint's, or float32 on a CPU without instructions for that",
     )
     parser.add_argument(
         "--device",
