@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.nn.attention import sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig, StoppingCriteria
 
 import fewkeys
 
-from .gpu import SDPA
 from .timing import print_row, synchronize
 
 LLAMA_1B = {
@@ -56,11 +54,8 @@ def generate(length: int, caches: Iterable[str | None] = (None, "static")) -> No
         prompt = torch.randint(LLAMA_1B["vocab_size"], (8, length))
     for model in (stock, ours):
         time_generate(model, prompt[:1], 2)
-    case, runs = "generate, nsa in Llama-3.2-1B's shape, batch 8", []
-    for backend in SDPA.values():
-        with sdpa_kernel(backend):
-            runs.append(time_generate(stock, prompt, 12))
-    stock_prefill, stock_step = map(min, zip(*runs, strict=True))
+    case = "generate, nsa in Llama-3.2-1B's shape, batch 8"
+    stock_prefill, stock_step = time_generate(stock, prompt, 24)
     for cache in caches:
         torch.cuda.empty_cache()
         time_generate(ours, prompt, 4, cache_implementation=cache)
