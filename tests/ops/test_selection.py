@@ -89,6 +89,25 @@ def test_long_spans_are_sifted(backend, where, keys, monkeypatch):
         assert_same_picks(backend, [Voters(q, k, layout.span())], Ballot(span, count, lists=None), dtype)
 
 
+@pytest.mark.parametrize("backend", [pytest.param("triton", marks=needs_triton)])
+@pytest.mark.parametrize("keys", ["distinct", "all equal"])
+@pytest.mark.parametrize(("queries", "lists", "count"), [(1, 1, 64), (3, 1, 40), (1, None, 50)])
+def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
+    backend, where, keys, queries, lists, count, monkeypatch
+):
+    monkeypatch.setattr("fewkeys.ops.kernels.selection._is_captured", lambda _: True)
+    for module in ("selection", "top"):
+        monkeypatch.setattr(f"fewkeys.ops.kernels.{module}.MAX_WIDTH", 128)
+    shape = Shape(queries=queries, past=520, kv_heads=1, group=2, ragged=True)
+    layout = make_layout(shape, where)
+    q, k, _ = make_tensors(shape, layout.n_slots, where)
+    voters = [Voters(q, k * (keys == "distinct"), layout.span())]
+    whole = layout.span(skip=2)
+    too_few = Span(whole.lo.maximum(whole.hi - count // 2), whole.hi)
+    for span in (whole, layout.span(300, skip=2), too_few)[: 3 if keys == "distinct" else 1]:
+        assert_same_picks(backend, voters, Ballot(span, count, lists))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @torch.no_grad()
 def test_a_band_votes_with_what_it_has_worked_out(backend, where, shape):

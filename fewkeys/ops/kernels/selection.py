@@ -1,7 +1,7 @@
 """Top-k selection: scores for a bounded piece of the queries, then their best.
 
 A long row is searched in two steps. The scoring kernel keeps the maximum of each run of candidates, and only the runs
-with the best maxima are read again.
+with the best maxima are read again. Where even those are too many for one program, the row is searched in rounds.
 """
 
 from collections.abc import Iterator
@@ -16,10 +16,11 @@ from .band import walk_band
 from .launch import cdiv, pieces, power_of_two, tile_for, token_major
 from .scores import score
 from .sift import sift, sift_bytes
-from .top import MAX_WIDTH, top
+from .top import MAX_WIDTH, top, top_in_rounds
 
 _SIFT_FROM = 96  # candidates per pick
 _SIFT_MOST = 1024  # picks
+_FINALIST_BYTES = 32  # of scratch for each pick of a first round, the later rounds included
 
 
 def _is_captured(x: Tensor) -> bool:
@@ -95,13 +96,17 @@ def _select_by_scores(voters: list[Voters], ballot: Ballot, scale: float) -> Ten
         return _select_oversized(voters, ballot, scale)
     width = cdiv(min(k.shape[2] // ballot.pool, ballot.candidates.width + step), max(step, 16)) * max(step, 16)
     run = _run_length(width, count, step, length)
+    scratch = width * 4  # bytes for each list of a query
     if max(width // run, count * run) > MAX_WIDTH:
-        return _select_oversized(voters, ballot, scale)
+        if count > MAX_WIDTH // 2:
+            return _select_oversized(voters, ballot, scale)
+        parts = cdiv(width, MAX_WIDTH)
+        run, width, scratch = 1, parts * MAX_WIDTH, parts * (MAX_WIDTH * 4 + count * _FINALIST_BYTES)
 
     picks = q.new_empty(batch, lists, length, count, dtype=torch.int32)
     with torch.cuda.device_of(q):
         statistics = [(None, None) if ballot.lists is None else _statistics(voter, scale) for voter in voters]
-        for rows, queries in pieces(batch, length, lists * width * 4):
+        for rows, queries in pieces(batch, length, lists * scratch):
             part = ballot._replace(candidates=ballot.candidates.part(rows, queries))
             target = picks[rows, :, queries]
             scores = q.new_empty(*target.shape[:3], width, dtype=torch.float32)
@@ -124,7 +129,7 @@ def _piece(voter: Voters, rows: slice, queries: slice) -> Voters:
 
 def _best(scores: Tensor, maxima: Tensor | None, candidates: Span, step: int, picks: Tensor) -> None:
     if maxima is None:
-        top(scores, candidates, step, picks)
+        top_in_rounds(scores, candidates, step, picks)
     else:
         runs, run = torch.empty_like(picks), scores.shape[3] // maxima.shape[3]
         top(maxima, candidates, step, runs, unit=run)

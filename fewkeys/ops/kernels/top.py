@@ -1,5 +1,7 @@
 """The best entries of rows of scores, found by bisection on the cut."""
 
+import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -77,3 +79,24 @@ def top(
         **{"COUNT": count, "WIDE_COUNT": padded(count), "RUN": run, "UNIT": unit, "WIDTH": width, "STEP": step},
         num_warps=min(max(width // (_PER_WARP if picks.shape[2] > 1 else 256), 1), 16),
     )
+
+
+def top_in_rounds(scores: Tensor, span: Span, step: int, picks: Tensor) -> None:
+    """`top` for rows of any width, with picks in no set order: the best of each part, then the best of those.
+
+    Each round narrows the rows, given at most MAX_WIDTH / 2 picks. No shape depends on the scores.
+    """
+    if scores.shape[3] <= MAX_WIDTH:
+        return top(scores, span, step, picks)
+    if missing := -scores.shape[3] % MAX_WIDTH:
+        scores = F.pad(scores, (0, missing))
+    firsts = torch.arange(0, scores.shape[3], MAX_WIDTH, dtype=torch.int32, device=scores.device)
+    base = (span.lo // step * step)[..., None]
+    parts = Span(*((bound[..., None] - base - firsts).clamp(0, MAX_WIDTH).flatten(1) for bound in (span.lo, span.hi)))
+    found = picks.new_empty(*picks.shape[:3], len(firsts), picks.shape[3])
+    top(scores.view(*scores.shape[:2], -1, MAX_WIDTH), parts, MAX_WIDTH, found.flatten(2, 3))
+    unused, ids = (found < 0).flatten(3), found.clamp_(min=0).add_(firsts[:, None]).flatten(3)
+    finalists = scores.gather(3, ids.long()).masked_fill_(unused, -torch.inf)  # in rising order, which settles ties
+    everyone = Span(torch.zeros_like(span.lo), torch.full_like(span.lo, finalists.shape[3]))
+    top_in_rounds(finalists, everyone, 1, picks)
+    picks.copy_(ids.add_(base[:, None]).masked_fill_(unused, -1).gather(3, picks.long()))
