@@ -1,7 +1,6 @@
 """Compare sparse attention with the dense source and with a plain window: perplexity, retrieval, cache and speed."""
 
 import argparse
-import inspect
 import time
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from ..pretrained import load_tokenizer
 from ..registration import MODELS
 from .loading import default_dtype
 from .messages import note
-from .options import add_data_arguments, add_model_arguments, count, folder
+from .options import add_data_arguments, add_model_arguments, config_fields, count, folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     output = arguments.output or Path(time.strftime("evaluation-%Y%m%d-%H%M%S"))
     Output(output).check_folder([])
-    source, converted, fields = arguments.model, arguments.converted, dict(arguments.fields)
-    if taken := fields.keys() & inspect.signature(evaluate).parameters.keys():
-        raise ValueError(f"--set cannot change {min(taken)}, which is no config field. See --help for the options.")
+    source, converted, fields = arguments.model, arguments.converted, config_fields(arguments, evaluate)
     config = config_of(source)
     if isinstance(base := (getattr(config, "card_metadata", None) or {}).get("base_model"), str):
         note(f"Comparing {source} with its source, {base}.")

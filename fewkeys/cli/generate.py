@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
+from ..data.tokens import check_vocabulary
 from ..evaluation.timing import Timing, time_generation
 from .loading import Checkpoint
 from .messages import note
@@ -79,10 +80,9 @@ def _prompt_tokens(
         extent = f"only the {arguments.keep} {limit:,} of {len(tokens):,} tokens ({reason})"
         tokenizer.truncation_side = "right" if arguments.keep == "first" else "left"  # either way, BOS stays
         tokens = tokenizer(arguments.prompt, truncation=True, max_length=limit).input_ids
-    if not tokens or max(tokens) >= config.vocab_size:
-        raise ValueError(
-            "The tokenizer gives this prompt no tokens, or tokens that the model lacks. Check --tokenizer."
-        )
+    if not tokens:
+        raise ValueError("The tokenizer gives this prompt no tokens. Check --tokenizer.")
+    check_vocabulary(max(tokens), config)
     return torch.tensor([tokens]), extent
 
 

@@ -1,7 +1,6 @@
 """Opens the model that the arguments name, by whichever route serves it."""
 
 import argparse
-import inspect
 
 import torch
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -11,6 +10,7 @@ from ..conversion import convert, obstacle_to_conversion
 from ..hub.source import config_of
 from ..pretrained import is_slow, load_tokenizer, load_whole
 from ..stock.support import own_budget
+from .options import config_fields
 
 
 def default_dtype(device: torch.device, stored: torch.dtype | None) -> str:
@@ -19,16 +19,12 @@ def default_dtype(device: torch.device, stored: torch.dtype | None) -> str:
 
 class Checkpoint:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.name, self.device, self.fields = arguments.model, arguments.device, dict(arguments.fields)
+        self.name, self.device, self.fields = arguments.model, arguments.device, config_fields(arguments, convert)
         self.tokenizer_name = arguments.tokenizer or self.name
         self.config = config_of(self.name)
         self.dtype = arguments.dtype or default_dtype(self.device, self.config.dtype)
         self.is_stock = not isinstance(self.config, FewKeysConfig)
         self.mechanism = arguments.attention or ("nsa" if self.is_stock else self.config.mechanism)
-        if taken := self.fields.keys() & inspect.signature(convert).parameters.keys():
-            raise ValueError(
-                f"--set cannot change {min(taken)}, which is no config field. Use the options, such as --dtype."
-            )
         if self.fields and not self.is_stock:
             raise ValueError(f"{self.name} is a fewkeys model, and runs with its saved settings. Leave out --set.")
 

@@ -1,7 +1,9 @@
 """Arguments that several commands take, and their types."""
 
 import argparse
+import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +78,14 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     )
     hub.add_argument("--hub-revision", metavar="BRANCH")
     hub.add_argument("--hub-token", metavar="TOKEN", help="default: HF_TOKEN, or that of `hf auth login`")
+
+
+def config_fields(arguments: argparse.Namespace, function: Callable[..., Any]) -> dict[str, Any]:
+    """What --set gives, to pass to `function` as further keywords."""
+    fields = dict(arguments.fields)
+    if taken := fields.keys() & inspect.signature(function).parameters.keys():
+        raise ValueError(f"--set cannot change {min(taken)}, which is no config field. Use an option, like --dtype.")
+    return fields
 
 
 def hub_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig, is_count
 from ..data.passages import passages
+from ..data.tokens import check_vocabulary
 from ..hub.origin import source_metadata
 from ..hub.source import config_of
 from ..modeling.causal_lm import FewKeysForCausalLM
@@ -60,8 +61,7 @@ def convert(
         length = _fitting_length(config, recipe, length)
         count = max(n_held_out(length) + recipe.n_passages(length, steps), FEWEST_PASSAGES)
         tokens = passages(data, tokenizer_for(tokenizer, source_config.name_or_path), length, count, FEWEST_PASSAGES)
-        if tokens.max() >= config.vocab_size:
-            raise ValueError("The tokenizer has tokens that the source lacks. Pass the source's own tokenizer.")
+        check_vocabulary(int(tokens.max()), config)
 
     wanted = None if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
     loaded = load_whole(source, dtype=wanted or "auto") if given is None else given

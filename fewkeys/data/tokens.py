@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _PIECE = 100_000  # characters. A tokenizer takes about a hundred times its input in memory.
+
+
+def check_vocabulary(highest_token: int, config: PreTrainedConfig) -> None:
+    """On a GPU, a token without an embedding is an assertion that takes the process down."""
+    if highest_token >= (size := config.get_text_config().vocab_size):
+        raise ValueError(
+            f"The tokenizer has tokens that the model lacks: it gives {highest_token:,}, and the model's end at "
+            f"{size - 1:,}. Name the model's own with --tokenizer (tokenizer= in Python)."
+        )
 
 
 def opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:

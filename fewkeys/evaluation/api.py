@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..configuration.base import is_count
 from ..data.passages import passages
+from ..data.tokens import check_vocabulary
 from ..hub.source import config_of
 from ..pretrained import PRETRAINED_DEFAULTS, load_whole, tokenizer_for
 from ..progress import progress
@@ -154,8 +155,7 @@ def _probes(
     for length in lengths:
         rng = random.Random(seed)
         probes[length] = [plant(texts[n % len(texts), :length], tokenizer, k, rng) for n, k in enumerate(shares)]
-    if max(int(probe.tokens.max()) for probe in probes[lengths[-1]]) >= config.get_text_config().vocab_size:
-        raise ValueError("The tokenizer gives tokens that the model lacks. Name the model's own tokenizer.")
+    check_vocabulary(max(int(probe.tokens.max()) for probe in probes[lengths[-1]]), config)
     return probes
 
 

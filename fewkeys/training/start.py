@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..configuration.base import FewKeysConfig
 from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config
+from ..data.tokens import check_vocabulary
 from ..hub.source import config_of
 from ..pretrained import PRETRAINED_DEFAULTS, load_whole
 from ..registration import MODELS
@@ -36,11 +37,7 @@ class Start:
             raise ValueError(f"Choose the attention with --attention: {', '.join(MODELS)}.")
         self.is_fitted = self.is_stock and self.mechanism not in PRETRAINED_DEFAULTS
         self.config = self._config(given)
-        if len(tokenizer) > self.config.vocab_size:
-            raise ValueError(
-                f"The tokenizer has {len(tokenizer):,} tokens, but the model only {self.config.vocab_size:,}. "
-                "Check --tokenizer."
-            )
+        check_vocabulary(len(tokenizer) - 1, self.config)
 
     def model(self, texts: Any, length: int | None, device: torch.device) -> PreTrainedModel:
         """In float32: most steps are smaller than the spacing of half-precision weights, and would be lost."""

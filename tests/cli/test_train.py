@@ -112,7 +112,7 @@ def test_a_run_that_diverges_saves_no_model(command, capsys):
         ("--attention nsa", "--tokenizer"),
         ("--tokenizer llama", "--attention"),
         (f"--attention nsa {NEW} --set hiden_size=8", "no setting hiden_size"),
-        (f"--attention nsa {NEW} --set vocab_size=50", "tokenizer has 97 tokens"),
+        (f"--attention nsa {NEW} --set vocab_size=50", "it gives 96, and the model's end at 49"),
         ("gpt2", "not gpt2"),
         ("ours --attention mosrah", "cannot become mosrah"),
         ("ours --set intermediate_size=8", "would change or add weights"),

@@ -170,7 +170,7 @@ def test_sliding_layers_and_those_without_rope_keep_their_reach(family, fields, 
     [
         ("llama", "mosrah", {"data": DATA["data"][:3]}, "Give more text"),
         ("llama", "mosrah", {"tokenizer": None}, "pass its tokenizer"),
-        ("llama", "mosrah", {"tokenizer": word_tokenizer(200), "data": ["w150 " * 999]}, "tokens that the source"),
+        ("llama", "mosrah", {"tokenizer": word_tokenizer(200), "data": ["w150 " * 999]}, "tokens that the model"),
         ("llama", "mosrah", {"window_size": 63}, "teach the routed heads nothing"),
         ("llama", "mosrah", {"length": 129}, "max_position_embeddings"),
         ("llama", "mosrah", {"steps": -1}, "steps must be"),
