@@ -108,6 +108,11 @@ class FewKeysConfig(PreTrainedConfig):
         raise NotImplementedError
 
     @property
+    def has_dense_form(self) -> bool:
+        """Whether lifting a budget leaves one softmax over all that a head may see."""
+        return False
+
+    @property
     def backend(self) -> str:
         return "eager" if self._attn_implementation == "eager" else self.attention_backend
 

@@ -55,6 +55,10 @@ class MemorySparseConfig(SparseConfig):
         full = layers[:: self.index_topk_freq] if pattern is None else [n for n in layers if pattern[n] == "F"]
         return max([n for n in full if n <= layer_idx])
 
+    @property
+    def has_dense_form(self) -> bool:
+        return True
+
     def keys_read(self, layer_idx: int, length: int) -> float:
         if own_window := self.at_layer("dense_windows", layer_idx):
             return min(own_window, length)

@@ -46,5 +46,9 @@ class NSAConfig(SparseConfig):
         return window + selected + -(-summarised // self.compress_block_size) * self.read_summaries
 
     @property
+    def has_dense_form(self) -> bool:
+        return self.gate == "mass"
+
+    @property
     def alignment(self) -> int:
         return math.lcm(self.compress_block_size, self.select_block_size)

@@ -18,6 +18,7 @@ class Step(NamedTuple):
     layout: Layout
     rotation: Rotation
     cache: CacheLayer
+    dense: bool = False  # these tokens are read without a budget
 
 
 class Attention(nn.Module):

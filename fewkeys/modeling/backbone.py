@@ -31,10 +31,16 @@ class DecoderLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(
-        self, hidden_states: Tensor, *shared: Any, layout: Layout, rotation: Rotation, store: CacheLayer | None
+        self,
+        hidden_states: Tensor,
+        *shared: Any,
+        layout: Layout,
+        rotation: Rotation,
+        store: CacheLayer | None,
+        dense: bool = False,
     ) -> tuple[Any, ...]:
         # Without a cache, the same code runs on a store that keeps nothing.
-        step = Step(layout, rotation, store or self.cache_class(self.config, self.layer_idx, kept=False))
+        step = Step(layout, rotation, store or self.cache_class(self.config, self.layer_idx, kept=False), dense)
         normalized = in_pieces(self.input_layernorm, hidden_states)
         update, *passed_on = self.self_attn(normalized, hidden_states, step, *shared)
         return in_pieces(self._feed_forward, hidden_states + self._dropout(update)), *passed_on
@@ -113,11 +119,12 @@ class FewKeysModel(FewKeysPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         cache: FewKeysCache | None = None,
+        dense_prompt: bool = False,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
-        self.refuse_attentions(output_attentions)
+        self.check_options(output_attentions, dense_prompt)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self.cache_for(past_key_values if cache is None else cache, use_cache)
         mask, starts = live_tokens(x, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
@@ -125,9 +132,14 @@ class FewKeysModel(FewKeysPreTrainedModel):
         run = self._run
         if torch.compiler.is_compiling() and cache is not None and not cache.record.is_fixed_step(x.shape[1]):
             run = self._run_uncompiled  # storage that a replayed graph allocates would be overwritten
-        return run(x, mask, starts, position_ids, cache, keep_states)
+        return run(x, mask, starts, position_ids, cache, keep_states, dense_prompt)
 
-    def refuse_attentions(self, output_attentions: bool | None) -> None:
+    def check_options(self, output_attentions: bool | None, dense_prompt: bool | None) -> None:
+        if dense_prompt and not self.config.has_dense_form:
+            raise ValueError(
+                'dense_prompt needs memory_sparse, or nsa with gate="mass": '
+                "no other model becomes dense attention once its budget is lifted. Leave it out."
+            )
         if output_attentions or (output_attentions is None and self.config.output_attentions):
             raise ValueError(
                 "output_attentions is not supported: these mechanisms never form a length x length matrix of weights. "
@@ -157,6 +169,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
         position_ids: Tensor | None,
         cache: FewKeysCache | None,
         keep_states: bool,
+        dense: bool,
     ) -> BaseModelOutputWithPast:
         length = x.shape[1]
         if cache is not None:
@@ -172,7 +185,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
             if keep_states:
                 states.append(x)
             store = None if cache is None else cache.layers[n]
-            x, *shared = layer(x, *shared, layout=layout, rotation=rotation, store=store)
+            x, *shared = layer(x, *shared, layout=layout, rotation=rotation, store=store, dense=dense)
         if cache is not None:
             cache.end()
         x = in_pieces(self.norm, x)

@@ -41,6 +41,7 @@ class FewKeysForCausalLM(FewKeysPreTrainedModel, FewKeysGenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         cache: FewKeysCache | None = None,
+        dense_prompt: bool = False,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         base = self.model(
@@ -50,6 +51,7 @@ class FewKeysForCausalLM(FewKeysPreTrainedModel, FewKeysGenerationMixin):
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             cache=past_key_values if cache is None else cache,
+            dense_prompt=dense_prompt,
             **{**kwargs, "return_dict": True},
         )
         hidden = base.last_hidden_state

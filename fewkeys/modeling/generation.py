@@ -54,6 +54,13 @@ class FewKeysGenerationMixin(GenerationMixin):
             raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
         if generation_config.assistant_early_exit is not None:
             raise ValueError("assistant_early_exit is not supported. Use assistant_model or prompt_lookup_num_tokens.")
+        if model_kwargs.get("dense_prompt") and generation_config.use_cache is False:
+            raise ValueError("dense_prompt needs a cache, to keep the prompt as it was read. Pass use_cache=True.")
+        if model_kwargs.get("dense_prompt") and generation_mode == GenerationMode.ASSISTED_GENERATION:
+            raise ValueError(
+                "Assisted decoding and prompt lookup read the prompt together with a draft, so they take no "
+                "dense_prompt. First fill a cache with model(prompt, cache=cache, dense_prompt=True), then pass that."
+            )
         if given is not None and generation_config.use_cache is False:
             raise ValueError("A cache was passed, but use_cache is False. Pass use_cache=True, or no cache.")
         if given is not None or generation_config.use_cache is False:
@@ -73,7 +80,7 @@ class FewKeysGenerationMixin(GenerationMixin):
     def _resume(self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
         """Checks that the cache can serve the whole call, and returns how many of the prompt's tokens are unread."""
         cache: FewKeysCache = self.base_model.cache_for(model_kwargs[CACHE_NAME], use_cache=True)
-        self.base_model.refuse_attentions(model_kwargs.get("output_attentions"))
+        self.base_model.check_options(model_kwargs.get("output_attentions"), model_kwargs.get("dense_prompt"))
         cache.check_fits(self.base_model, len(input_ids))
         seen, length = cache.get_seq_length(), prompt_length(generation_config, model_kwargs)
         kept = min(seen, length - 1)  # the last token is read in any case, for its logits
@@ -114,6 +121,7 @@ class FewKeysGenerationMixin(GenerationMixin):
                 **model_kwargs | so_far,
             )
             outputs = self(**inputs, return_dict=True)
+        model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
         return outputs
 
     @functools.wraps(GenerationMixin._assisted_decoding)  # generate reads the signature

@@ -71,6 +71,10 @@ def read_keys(
     return parts
 
 
+def _no_picks(config: MemorySparseConfig, q: Tensor) -> Tensor:
+    return q.new_full((len(q), 1 if config.index_scope == "layer" else q.shape[1], 1, 1), -1, dtype=torch.int32)
+
+
 def _newest(picks: Sequence[Tensor]) -> Tensor:
     """(B, H or 1, k): the last token's picks."""
     if len(picks) == 1:
@@ -108,16 +112,27 @@ class MemorySparseAttention(TernaryParent, Attention):
         q = self.rotate(q, step)
         groups = self._groups(q, *self.keys_and_values(x, step), step)
         if not picks or config.full_layer_of(layer_idx) == layer_idx:
-            picks = tuple(pick_keys(config, layer_idx, ops, groups))
+            picks = (_no_picks(config, q),) if step.dense else tuple(pick_keys(config, layer_idx, ops, groups))
             step.cache.set("picks", _newest(picks))
-        outputs = []
-        for n, group in enumerate(groups):
-            parts = read_keys(config, layer_idx, ops, group, picks[n % len(picks)])
-            if slots is not None:
-                parts.append(Partial(slots.out[:, group.heads], slots.lse[:, group.heads]))
-            outputs.append(ops.merge(parts).transpose(1, 2))
+        outputs = [
+            self._read(ops, group, None if step.dense else picks[n % len(picks)], slots).transpose(1, 2)
+            for n, group in enumerate(groups)
+        ]
         heads = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
         return heads.transpose(1, 2), picks
+
+    def _read(self, ops: Primitives, group: HeadGroup, picks: Tensor | None, slots: Partial | None) -> Tensor:
+        """One softmax over the slots and the picked keys, or without picks, all that the group may see."""
+        k, v, layout, _ = group.seen
+        if picks is not None:
+            parts = read_keys(self.config, self.layer_idx, ops, group, picks)
+        elif slots is None:
+            return ops.window(group.q, k, v, layout, group.window)  # which may be PyTorch's fused attention
+        else:
+            parts = [ops.band(group.q, k, v, group.span())]
+        if slots is not None:
+            parts.append(Partial(slots.out[:, group.heads], slots.lse[:, group.heads]))
+        return ops.merge(parts)
 
     def _groups(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> list[HeadGroup]:
         n_local, groups = self.config.num_local_heads, []

@@ -106,6 +106,8 @@ class NSAAttention(Attention):
         k, v, *_ = cache.extend(*self.keys_and_values(x, step), layout)
         summaries = cache.summaries(k, v, layout, self.compress_proj)
         ops = self.primitives(q, step)
+        if step.dense:
+            return (self.output(ops.window(q, k, v, layout)),)
         branches = Branches(self.config, self.layer_idx, ops, layout, (k, v, *summaries))
         if self.config.gate == "mass":
             return (self.output(branches.by_mass(q)),)
