@@ -2,6 +2,7 @@
 
 Starving one layer shows how far each token's prediction depends on it. A setting is taken to do the same harm in
 proportion to the error that it leaves in the layer's output, and that error costs only one attention call to measure.
+That is an estimate, so the result stays only if the whole model then predicts new endings more like its source.
 """
 
 import copy
@@ -12,10 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from ..configuration.nsa import FORCED_BLOCKS
 from ..modeling.causal_lm import FewKeysForCausalLM
 from ..progress import progress
+from ..training.distillation import token_divergences
 from .allocation import Choice, cheapest
 from .ending import Ending
 from .job import Job, Recipe
@@ -28,6 +31,7 @@ _UNITS = 4  # in the average layer's budget
 _PRICES = (1, 2, 3, 4, 6, 8, 12, 16)
 _STARVED = 0.25  # units
 _LENGTH, _N_PASSAGES, _ENDING = 8192, 6, 384
+_N_TRIALS = 3  # passages on which the result must beat the even budget
 _SPAN, _N_SPANS = 6, 6  # of noise that the ending repeats
 
 
@@ -120,11 +124,12 @@ def _harms(ending: Ending, settings: list[_Setting], runs: list[range]) -> Itera
             yield (run.start, place + 1, n), harm
 
 
-def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
-    config, length = model.config, job.passages.shape[1]
+def _search(model: FewKeysForCausalLM, passages: Tensor) -> dict[str, Any]:
+    """The config fields with the least estimated harm."""
+    config, length = model.config, passages.shape[1]
     layers, settings, (runs, n_runs) = config.sparse_layers, _settings(config, length), _runs(config)
     harms: Counter[tuple[int, ...]] = Counter()
-    for passage in progress(job.passages[:_N_PASSAGES], "Calibrating"):
+    for passage in progress(passages, "Calibrating"):
         ending = Ending(model, _with_recall(passage, _ending(length), config.vocab_size), _ending(length))
         harms.update(dict(_harms(ending, settings, runs)))
     choices = [Choice(a, b, n, settings[n].price * (b - a), harm) for (a, b, n), harm in harms.items()]
@@ -138,8 +143,42 @@ def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
     if config.mechanism == "memory_sparse":
         full = {layers[x.first] for x in chosen}
         found["index_topk_pattern"] = "".join("F" if n in full else "S" for n in every_layer)
-    config.update(found)  # the budget shapes no weight
-    config.check_fields()
+    return found
+
+
+def _trial(passage: Tensor, n_tokens: int) -> Tensor:
+    """The passage with an ending that the search never predicted. The old one moves to just after the first token."""
+    n_ending = _ending(len(passage))
+    return _with_recall(torch.cat([passage[:1], passage[1:].roll(n_ending)]), n_ending, n_tokens)
+
+
+def _predictions(model: FewKeysForCausalLM, tokens: Tensor) -> Tensor:
+    return model(tokens[None].to(model.device), use_cache=False, logits_to_keep=_ending(len(tokens))).logits[0]
+
+
+def _divergences(model: FewKeysForCausalLM, job: Job, budgets: list[dict[str, Any]]) -> list[float]:
+    """Under each budget, the whole model's mean KL divergence from its source. The model keeps the last budget."""
+    passages, totals = job.passages[:_N_TRIALS], [0.0] * len(budgets)
+    for passage in progress(passages, "Checking the calibration"):
+        tokens = _trial(passage, model.config.vocab_size)
+        wanted = _predictions(job.teacher, tokens)
+        for n, budget in enumerate(budgets):
+            model.config.update(budget)  # it shapes no weight
+            model.config.check_fields()
+            totals[n] += float(token_divergences(_predictions(model, tokens), wanted).mean())
+    return [total / len(passages) for total in totals]
+
+
+def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
+    found = _search(model, job.passages[:_N_PASSAGES])
+    even = {name: getattr(model.config, name) for name in found}
+    before, after = _divergences(model, job, [even, found])
+    if not after <= before:
+        model.config.update(even)
+        logging.get_logger("transformers").warning(
+            "Calibration did harm and was undone: the model is the same as without data. Its KL divergence "
+            f"from the source is {before:.3g}, and would have been {after:.3g}."
+        )
     return model
 
 

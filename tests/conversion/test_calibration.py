@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fewkeys
+from fewkeys.conversion import calibration
 from fewkeys.conversion.allocation import Choice, cheapest
 from fewkeys.conversion.ending import Ending
 from tests.data.words import word_tokenizer, words
@@ -73,6 +74,28 @@ def test_the_budget_goes_to_the_layers_that_matter(mechanism, device):
     assert all(torch.equal(weight, source.get_parameter(name)) for name, weight in model.named_parameters())
     if mechanism == "memory_sparse":
         assert model.config.index_topk_pattern.count("F") <= 2
+
+
+@every_mechanism
+def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch, caplog):
+    def most_harmful(choices, *limits):
+        return cheapest([choice._replace(harm=-choice.harm) for choice in choices], *limits)
+
+    source = tiny_model("llama")
+    monkeypatch.setattr(calibration, "cheapest", most_harmful)
+    even, model = (fewkeys.convert(source, mechanism, **BUDGETS[mechanism], **data) for data in ({}, DATA))
+    assert model.config.to_dict() == even.config.to_dict() and torch.equal(logits(model), logits(even))
+    assert model.conversion_report.after == model.conversion_report.before
+    assert "Calibration did harm and was undone" in caplog.text
+
+
+def test_the_result_is_checked_on_tokens_that_the_search_did_not_predict():
+    passage, n_ending = torch.arange(1000, 1120), 30
+    trial = calibration._trial(passage, 97)
+    text = trial[-n_ending:][trial[-n_ending:] >= 1000]
+    assert trial.shape == passage.shape and trial[0] == passage[0]
+    assert len(text) >= n_ending // 2 and text.max() < passage[-n_ending]
+    assert torch.isin(trial[-6:], trial[: len(trial) // 2 + 1]).all() and trial[-6:].max() < 97
 
 
 def test_a_given_pattern_and_sliding_layers_stay():
