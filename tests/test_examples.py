@@ -1,0 +1,113 @@
+"""The examples in the README and the manual run as they stand."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import fewkeys
+from fewkeys.conversion.fitting import RECIPES
+from fewkeys.pretrained import PRETRAINED_DEFAULTS
+from tests.data.words import BOS, word_tokenizer, words
+from tests.stock.families import BUDGETS, SIZES, assert_close, assert_differs, generated_logits, logits, tiny_model
+
+ROOT, NAME = Path(__file__).parents[1], "HuggingFaceTB/SmolLM2-135M"
+
+
+def run_examples(page, **namespace):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+        exec(example, namespace)
+    return namespace
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Puts a tiny model in a folder with the examples' model id as its path, and scales the defaults down to suit."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for mechanism, budget in BUDGETS.items():
+        monkeypatch.setitem(PRETRAINED_DEFAULTS, mechanism, PRETRAINED_DEFAULTS[mechanism] | budget)
+    monkeypatch.setitem(RECIPES, "growing_memory", RECIPES["growing_memory"]._replace(steps=4))
+    Path("books").mkdir()
+    Path("books/book.txt").write_text(words(random.Random(0).choices(range(3, 97), k=9000)))
+
+    def save(**fields):
+        model = tiny_model("llama", **{"num_hidden_layers": 2, "pad_token_id": None, "eos_token_id": None, **fields})
+        for part in model, word_tokenizer():
+            part.save_pretrained(NAME)
+        return model
+
+    return save
+
+
+def test_readme(capsys):
+    """Downloads SmolLM2-135M, as a reader would."""
+    names = run_examples("README.md")
+    assert "Paris" in capsys.readouterr().out
+    assert names["reloaded"].config.mechanism == "memory_sparse"
+    assert names["model"].config.mechanism == "mosrah"
+
+
+def test_routed_heads_on_their_own():
+    names = run_examples("docs/mosrah.md")
+    assert names["out"][names["active"]].abs().min() > 0
+    assert not names["out"][~names["active"]].any()
+
+
+def test_the_contributed_mechanism_is_a_sliding_window():
+    names, stock = run_examples("CONTRIBUTING.md"), tiny_model("mistral")
+    config = names["RecentConfig"](**SIZES, n_recent=stock.config.sliding_window)
+    model = names["RecentForCausalLM"](config).eval()
+    model.load_state_dict(stock.state_dict())
+    assert_close(generated_logits(model), generated_logits(stock))
+
+
+def test_pretrained(stand_in):
+    source, model = stand_in(), run_examples("docs/pretrained.md")["model"]
+    assert_close(logits(model), logits(source))
+    model.set_attn_implementation("nsa")
+    assert_close(logits(model), logits(source))  # the example's budget covers these tokens, and the default does not
+    model.config.fewkeys = {}
+    assert_differs(logits(model), logits(source))
+
+
+def test_generation(stand_in):
+    stand_in()
+    names = run_examples("docs/generation.md")
+    model, prompt = names["model"], names["prompt"]
+    assert prompt[0, 0] == BOS and BOS not in prompt[0, 1:]
+    assert torch.equal(names["answer"], model.generate(prompt, max_new_tokens=5))
+    assert fewkeys.NSACache.load("document.safetensors", model).get_seq_length() == names["document"].shape[1]
+    assert names["cache"].get_max_length() == 512
+
+
+def test_hub(stand_in):
+    source, names = stand_in(), run_examples("docs/hub.md")
+    assert_close(logits(names["model"]), logits(fewkeys.convert(source, "nsa")))
+    assert {"modeling_fewkeys.py", "README.md"} <= {file.name for file in Path("smol-nsa").iterdir()}
+    assert names["config"].card_metadata["license"] == "mit"
+
+
+def test_converting(stand_in, capsys):
+    stand_in()
+    run_examples("docs/converting.md")
+    assert "Held-out perplexity" in capsys.readouterr().out
+    sparse, shared = (AutoModelForCausalLM.from_pretrained(f"smollm2-{x}").config for x in ("sparse", "shared"))
+    assert sparse.sparse_topk == 768 and shared.layer_sets == [range(2)]
+
+
+def test_evaluating(stand_in, capsys):
+    stand_in(max_position_embeddings=8192, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    given = dict(source=NAME, converted=fewkeys.convert(NAME, "memory_sparse"), texts=["books/book.txt"])
+    run_examples("docs/evaluating.md", fewkeys=fewkeys, **given)
+    assert {"dense", "nsa", "memory_sparse"} <= set(capsys.readouterr().out.split())
+    assert json.loads(Path("evaluation/results.json").read_text())["rows"][1]["name"] == "nsa"
