@@ -92,6 +92,7 @@ def _score_kernel(
         wanted = ((first + STEP > lo) & (first < hi) & (hi > lo))[None, :]
         if seen_lo_at is not None:
             pooled += tl.load(scores_at + out_rows[None, :] + candidates, wanted, other=0.0)
+            tl.debug_barrier()  # several warps may load a score, and one of them stores it
         tl.store(scores_at + out_rows[None, :] + candidates, pooled, wanted)
         if maxima_at is not None:
             pooled = hide_outside(pooled, candidates, lo[None, :], hi[None, :])
