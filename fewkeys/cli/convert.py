@@ -10,7 +10,7 @@ from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config
 from ..data.files import read_texts
 from ..hub.output import Output
-from ..pretrained import PRETRAINED_DEFAULTS, load_whole
+from ..pretrained import PRETRAINED_DEFAULTS
 from .loading import Checkpoint
 from .messages import note, say_saved
 from .options import add_data_arguments, add_model_arguments, add_output_arguments, count, hub_options
@@ -37,15 +37,13 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = _tokenizer(arguments, checkpoint)
     options: dict[str, Any] = {name: value for name in _FITTING if (value := getattr(arguments, name)) is not None}
     if arguments.data:
-        options |= {"data": read_texts(arguments.data, arguments.column, arguments.split), "tokenizer": tokenizer}
+        texts = read_texts(arguments.data, arguments.column, arguments.split)
+        options |= {"data": texts, "tokenizer": tokenizer, "device": checkpoint.device}
     output.check_repository()
 
-    source: Any = checkpoint.name
-    if arguments.data and checkpoint.device.type != "cpu":  # the fit runs where the source is
-        source = load_whole(source, dtype="auto").to(checkpoint.device)
     logging.get_logger("transformers").addFilter(_is_no_report)
     try:
-        model = convert(source, checkpoint.mechanism, dtype=arguments.dtype, **options, **checkpoint.fields)
+        model = convert(checkpoint.name, checkpoint.mechanism, dtype=arguments.dtype, **options, **checkpoint.fields)
     finally:
         logging.get_logger("transformers").removeFilter(_is_no_report)
     if report := getattr(model, "conversion_report", None):

@@ -33,7 +33,7 @@ class Checkpoint:
 
     def sparse_model(self) -> PreTrainedModel:
         if self.is_stock and not obstacle_to_conversion(self.config):
-            return convert(self.name, self.mechanism, dtype=self.dtype, **self.fields).to(self.device)
+            return convert(self.name, self.mechanism, dtype=self.dtype, device=self.device, **self.fields)
         config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         config.fewkeys = own_budget(self.mechanism, config) | self.fields
         return load_whole(self.name, config=config, dtype=self.dtype, attn_implementation=self.mechanism).to(

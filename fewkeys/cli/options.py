@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..conversion.devices import checked_device
 from ..registration import MODELS
 
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -127,12 +128,10 @@ def field(text: str) -> tuple[str, Any]:
 
 
 def device(text: str) -> torch.device:
-    names = ["cpu"]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        names += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
-    if text not in names:
-        raise argparse.ArgumentTypeError(f"this machine has {', '.join(names)}, but no {text!r}")
-    return torch.device(text)
+    try:
+        return checked_device(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from error
 
 
 def file_text(path: str) -> str:

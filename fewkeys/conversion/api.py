@@ -16,6 +16,7 @@ from ..pretrained import PRETRAINED_DEFAULTS, is_slow, load_whole, tokenizer_for
 from ..registration import MODELS
 from .calibration import check_calibration
 from .config import converted_config, dense_config, obstacle_to_conversion
+from .devices import checked_device, cpu_by_default
 from .fitting import FEWEST_PASSAGES, RECIPES, fit, n_held_out
 from .growing_memory import count_borrowers
 from .job import Job, Recipe
@@ -33,6 +34,7 @@ def convert(
     data: object = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
     length: int | None = None,
     steps: int | None = None,
     cache_saving: float | None = None,
@@ -40,13 +42,14 @@ def convert(
 ) -> FewKeysForCausalLM:
     """A copy of `source` (a Hub id, a folder or a model) that attends by `mechanism`.
 
-    Further keywords are config fields. `dtype` and `tokenizer` default to the source's.
+    Further keywords are config fields. `dtype`, `device` and `tokenizer` default to the source's.
 
     With `data`, the model is fitted on passages of `length` tokens, with `steps` steps of distillation, and gets a
     `conversion_report`, which prints as one line. `cache_saving` is the share of layers that borrow their keys and
     values under growing_memory, 0.25 by default.
     """
     _check_options(mechanism, data, dtype, length, steps, cache_saving)
+    chosen = None if device is None else checked_device(device)
     given: Any = source if isinstance(source, torch.nn.Module) else None
     source_config = config_of(source)
     if obstacle := obstacle_to_conversion(source_config):
@@ -65,28 +68,29 @@ def convert(
 
     wanted = None if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
     loaded = load_whole(source, dtype=wanted or "auto") if given is None else given
-    wanted, name = wanted or loaded.dtype, loaded.config.name_or_path
+    wanted, place, name = wanted or loaded.dtype, chosen or loaded.device, loaded.config.name_or_path
     metadata = source_metadata(name)
-    unfit = wanted == torch.float16 or is_slow(wanted, loaded.device)  # gradients would vanish in float16
+    unfit = wanted == torch.float16 or is_slow(wanted, place)  # gradients would vanish in float16
     working = torch.float32 if data is not None and unfit else wanted
 
-    def filled(config: FewKeysConfig, copy_weights: bool) -> FewKeysForCausalLM:
+    def filled(config: FewKeysConfig, origin: PreTrainedModel, copy_weights: bool) -> FewKeysForCausalLM:
         config.dtype, config.name_or_path = working, name
         config.card_metadata = metadata | (config.card_metadata or {})
-        return with_weights(config, loaded, copy_weights)
+        return with_weights(config, origin, place, copy_weights)
 
     def build(**found: Any) -> FewKeysForCausalLM:
-        with torch.random.fork_rng(devices=[]):  # the lessons do not depend on how many weights are new
-            return filled(converted_config(source_config, mechanism, fields | found), copy_weights=True)
+        # Calibration changes no weight, so it can share the teacher's, unless those may be the caller's.
+        must_copy = mechanism not in PRETRAINED_DEFAULTS or given is not None
+        return filled(converted_config(source_config, mechanism, fields | found), teacher, must_copy)
 
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), cpu_by_default():
         if data is None:
-            return filled(config, copy_weights=given is not None)
+            return filled(config, loaded, copy_weights=given is not None)
         torch.default_generator.manual_seed(0)
-        teacher = filled(dense_config(source_config, fields), copy_weights=False).requires_grad_(False)
+        teacher = filled(dense_config(source_config, fields), loaded, copy_weights=False).requires_grad_(False)
         assert steps is not None
         with torch.autocast(teacher.device.type, enabled=False):
-            return fit(recipe, Job(teacher, build, tokens, steps, n_borrowers), wanted)
+            return fit(recipe, Job(teacher, build, tokens.cpu(), steps, n_borrowers), wanted)
 
 
 def _check_options(

@@ -11,8 +11,10 @@ from ..modeling.causal_lm import FewKeysForCausalLM
 from ..registration import MODELS
 
 
-def with_weights(config: FewKeysConfig, source: PreTrainedModel, copy_weights: bool) -> FewKeysForCausalLM:
-    """New weights are drawn on the CPU, so that they are the same for every device."""
+def with_weights(
+    config: FewKeysConfig, source: PreTrainedModel, device: torch.device, copy_weights: bool
+) -> FewKeysForCausalLM:
+    """Unless they are to be copied, weights that have the right type and device already are shared with the source."""
     with torch.device("meta"):
         model = MODELS[config.mechanism](config)
     wanted = model.state_dict()
@@ -33,18 +35,18 @@ def with_weights(config: FewKeysConfig, source: PreTrainedModel, copy_weights: b
         del weights["lm_head.weight"]
     else:
         model.all_tied_weights_keys.clear()
-    weights = {
-        name: weight.to(config.dtype, copy=copy_weights or name == "lm_head.weight" or weight.is_inference())
-        for name, weight in weights.items()
-    }
+    for name, weight in weights.items():
+        is_untied = tied and name == "lm_head.weight"
+        weights[name] = weight.to(device, config.dtype, copy=copy_weights or is_untied or weight.is_inference())
     model.load_state_dict(weights, strict=False, assign=True)
     if config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    for module in model.modules():
-        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
-            model._init_weights(module.to_empty(device="cpu", recurse=False).to(config.dtype))
+    with torch.random.fork_rng(devices=[]):  # new weights are drawn on the CPU, to be the same for every device
+        for module in model.modules():
+            if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+                model._init_weights(module.to_empty(device="cpu", recurse=False).to(config.dtype))
     model.generation_config = copy.deepcopy(source.generation_config)
-    return model.to(source.device).eval()
+    return model.to(device).eval()
 
 
 def _placed(weights: dict[str, Tensor], config: FewKeysConfig) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
+from ..conversion.devices import checked_device, cpu_by_default
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..hub.source import config_of
@@ -43,16 +44,18 @@ def evaluate(
     Each is "nsa" or "memory_sparse" (both by default), which take the config fields among the further keywords, or a
     folder, a Hub id or a loaded model. `dtype` and `device` are for loading the source; the others follow it.
     """
+    device = None if device is None else checked_device(device)
     config = config_of(source)
     is_dense = not hasattr(config, "mechanism")
     entries, own_fields, lengths = checked_request(config, models, lengths, fields)
-    probes = _probes(data, tokenizer_for(tokenizer, config.name_or_path), lengths, n_facts, seed, config)
+    with cpu_by_default():
+        probes = _probes(data, tokenizer_for(tokenizer, config.name_or_path), lengths, n_facts, seed, config)
+        depths = torch.tensor([fact.depth for probe in probes[lengths[-1]] for fact in probe.facts])
 
     dense = _loaded(source, dtype or "auto", device)
     if is_dense:
         window_model(dense, SINKS + 1)  # refuses adapters and offloaded weights now, and not after the first run
     longest, n_runs = lengths[-1], sum(map(len, probes.values())) + 1
-    depths = torch.tensor([fact.depth for probe in probes[longest] for fact in probe.facts])
 
     def run(name: str, model: PreTrainedModel) -> Measured:
         with progress(None, name, total=n_runs) as bar:

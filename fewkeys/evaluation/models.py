@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from ..configuration.base import FewKeysConfig
-from ..conversion import convert, obstacle_to_conversion
+from ..conversion import obstacle_to_conversion
 from ..conversion.config import FAMILIES, converted_config, dense_config
 from ..conversion.weights import with_weights
 from ..pretrained import PRETRAINED_DEFAULTS, source_windows
@@ -44,7 +44,7 @@ def check_sparse(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any
 def sparse_model(source: PreTrainedModel, mechanism: str, fields: dict[str, Any]) -> PreTrainedModel:
     """In our own class where the family allows, since that is what decodes fastest."""
     if obstacle_to_conversion(source.config) is None:
-        return convert(source, mechanism, **fields)
+        return _in_our_class(source, converted_config(source.config, mechanism, fields))
     model = _sharing_weights(source)
     model.config.fewkeys = own_budget(mechanism, source.config) | fields
     return _attending_by(model, mechanism)
@@ -56,14 +56,20 @@ def window_model(source: PreTrainedModel, budget: int) -> PreTrainedModel:
     if obstacle_to_conversion(source.config) is None and not any(_own_windows(source.config)):
         # Sets of one layer share nothing, and their cache holds the window alone.
         config = dense_config(source.config, {})
-        config.sliding_window, config.n_sink, config.dtype = window, SINKS, source.dtype
-        return with_weights(config, source, copy_weights=False).eval()
+        config.sliding_window, config.n_sink = window, SINKS
+        return _in_our_class(source, config)
     name = f"fewkeys_window_{window}"
     AttentionInterface.register(name, partial(stock_attention, "memory_sparse", window_only=(window, SINKS)))
     AttentionMaskInterface.register(name, stock_mask)
     model = _sharing_weights(source)
     model.config.fewkeys = None
     return _attending_by(model, name)
+
+
+def _in_our_class(source: PreTrainedModel, config: FewKeysConfig) -> PreTrainedModel:
+    """On the source's own weights, so that the device holds them once."""
+    config.dtype = source.dtype
+    return with_weights(config, source, source.device, copy_weights=False)
 
 
 def _sharing_weights(source: PreTrainedModel) -> PreTrainedModel:

@@ -11,7 +11,7 @@ from transformers.generation.streamers import BaseStreamer
 from ..cache.base import FewKeysCache
 from ..compat import CACHE_NAME
 
-_CPU_WARM_UP = 64  # tokens
+_WARM_UP = 64  # tokens: of the prompt on a CPU, and new ones on an accelerator
 
 
 class Timing(NamedTuple):
@@ -52,9 +52,9 @@ def time_generation(
         fixed = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "return_dict_in_generate": True}
         return model.generate(tokens, attention_mask=torch.ones_like(tokens), **{**options, **fixed, **more})
 
-    # An accelerator compiles and chooses kernels by shape, so there only the prompt itself warms up the right ones.
-    n_steps = min(3, options["max_new_tokens"])
-    warm_up = prompt[:, :_CPU_WARM_UP] if model.device.type == "cpu" else prompt
+    # An accelerator compiles kernels by shape, and a context that outgrows the budget while decoding needs new ones.
+    warm_up, n_steps = (prompt[:, :_WARM_UP], 3) if model.device.type == "cpu" else (prompt, _WARM_UP)
+    n_steps = min(n_steps, options["max_new_tokens"])
     generate(warm_up, min_new_tokens=n_steps, max_new_tokens=n_steps)
     stopwatch = _Stopwatch(display)
     output = generate(prompt, streamer=stopwatch)

@@ -44,9 +44,8 @@ class Start:
         if self.source is None:
             return MODELS[self.mechanism](self.config).float()
         if self.is_fitted:
-            source = self.source if isinstance(self.source, torch.nn.Module) else load_whole(self.source).to(device)
-            fitting = {"data": texts, "tokenizer": self.tokenizer, "length": length}
-            return convert(source, self.mechanism, dtype="float32", **fitting, **self.fields)
+            fitting = {"data": texts, "tokenizer": self.tokenizer, "length": length, "device": device}
+            return convert(self.source, self.mechanism, dtype="float32", **fitting, **self.fields)
         if self.is_stock:
             return convert(self.source, self.mechanism, dtype="float32", **self.fields)
         model = self.source if isinstance(self.source, torch.nn.Module) else load_whole(self.source, dtype="float32")

@@ -34,4 +34,5 @@ def check_teacher(teacher: Any, student: PreTrainedConfig, tokenizer: PreTrained
 def load_teacher(teacher: Any, device: torch.device) -> PreTrainedModel:
     if not isinstance(teacher, torch.nn.Module):
         teacher = load_whole(teacher, dtype="float32" if device.type == "cpu" else "auto")
-    return teacher.to(device).eval()
+    is_placed = hasattr(teacher, "hf_device_map")  # accelerate would go on sending its inputs to the old devices
+    return (teacher if is_placed else teacher.to(device)).eval()

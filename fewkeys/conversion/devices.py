@@ -1,0 +1,20 @@
+"""Which devices this machine has, and which one new tensors go to."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+
+def checked_device(device: torch.device | str) -> torch.device:
+    """torch itself would object only once the data and the weights have been read."""
+    names = ["cpu"]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        names += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
+    if str(device) not in names:
+        raise ValueError(f"There is no device {str(device)!r}: this machine has {', '.join(names)}.")
+    return torch.device(device)
+
+
+def cpu_by_default() -> AbstractContextManager[object]:
+    """Tokens, places and random draws belong on the CPU, whatever `torch.set_default_device` was told."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")  # which slows each call
