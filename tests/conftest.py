@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.contract.runtimes import DEFAULT_RUNTIMES, RUNTIMES, Runtime
 
+DEVICES = DEFAULT_RUNTIMES | {"standin": ["tiled"]}
+
 torch.set_num_threads(1)  # The models are so small that threads only cost time.
 
 settings.register_profile(
@@ -13,17 +15,24 @@ settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", choices=list(DEFAULT_RUNTIMES), help="where the models run")
+    parser.addoption("--device", default="cpu", choices=list(DEVICES), help="where the models run")
     parser.addoption(
         "--runtime", action="append", choices=list(RUNTIMES), help="a back end to test; the default follows --device"
     )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "standin":
+        from tests.placement.stand_in import install  # it leans on torch's private parts
+
+        install()
 
 
 def pytest_generate_tests(metafunc):
     """Run each test that takes `runtime` once per back end."""
     if "runtime" in metafunc.fixturenames:
         device = metafunc.config.getoption("device")
-        names = metafunc.config.getoption("runtime") or DEFAULT_RUNTIMES[device]
+        names = metafunc.config.getoption("runtime") or DEVICES[device]
         metafunc.parametrize("runtime", [Runtime(*RUNTIMES[name], device) for name in names], ids=names)
 
 

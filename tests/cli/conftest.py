@@ -29,7 +29,7 @@ def shelf(tmp_path_factory):
 
 
 @pytest.fixture
-def command(shelf, tmp_path, monkeypatch, capsys):
+def command(shelf, tmp_path, monkeypatch, capsys, device):
     """Runs a command line in an empty folder, in which the shelf's files are linked."""
     monkeypatch.chdir(tmp_path)
     for path in shelf.iterdir():
@@ -37,7 +37,7 @@ def command(shelf, tmp_path, monkeypatch, capsys):
 
     def run(line):
         capsys.readouterr()
-        main([*shlex.split(line), "--device", "cpu"])
+        main([*shlex.split(line), "--device", device])
         return capsys.readouterr()
 
     return run

@@ -22,9 +22,9 @@ def test_the_folder_holds_what_the_library_gives_and_the_tokenizer(command, opti
     assert AutoTokenizer.from_pretrained("a/b")("w5 w6").input_ids == [1, 5, 6]
 
 
-def test_a_fit_takes_its_options_and_prints_its_report(command):
+def test_a_fit_takes_its_options_and_prints_its_report(command, device):
     out, _ = command("convert half --attention growing_memory --data text.txt --length 16 --steps 1 --output out")
-    expected = fewkeys.convert("half", "growing_memory", data="text.txt", length=16, steps=1)
+    expected = fewkeys.convert("half", "growing_memory", data="text.txt", length=16, steps=1, device=device).cpu()
     assert out == f"{expected.conversion_report}\n"
     saved = AutoModelForCausalLM.from_pretrained("out")
     assert saved.dtype == torch.bfloat16

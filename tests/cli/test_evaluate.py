@@ -10,7 +10,7 @@ from tests.stock.families import BUDGETS
 
 
 @pytest.fixture
-def evaluate(tmp_path, monkeypatch, capsys):
+def evaluate(tmp_path, monkeypatch, capsys, device):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(measure, "_NEW_TOKENS", 2)
     source = long_model()
@@ -24,7 +24,7 @@ def evaluate(tmp_path, monkeypatch, capsys):
 
     def run(line):
         capsys.readouterr()
-        main(["evaluate", *line.split(), "--data", "book.txt", "--device", "cpu", "--length", "200", "--facts", "1"])
+        main(["evaluate", *line.split(), "--data", "book.txt", "--device", device, "--length", "200", "--facts", "1"])
         return capsys.readouterr().out
 
     return run

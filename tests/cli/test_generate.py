@@ -51,24 +51,12 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def generate(folders, capsys, monkeypatch):
+def generate(folders, capsys, monkeypatch, device):
     monkeypatch.chdir(folders)
 
     def run(line, *more):
         capsys.readouterr()
-        main(
-            [
-                "generate",
-                "--device",
-                "cpu",
-                "--max-new-tokens",
-                "6",
-                "--temperature",
-                "0",
-                *line.split(),
-                *map(str, more),
-            ]
-        )
+        main([*f"generate --device {device} --max-new-tokens 6 --temperature 0 {line}".split(), *map(str, more)])
         return capsys.readouterr()
 
     return run
