@@ -37,6 +37,8 @@ def call_every_kernel(head_size):
     attend_triton(q[:, :, :1], k, k, Reading(span.part(slice(1), slice(1)), 1.0, skip=Blocks(ids[:, :, :1], 4)))
     select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 13, lists=2, pool=4), 1.0)
     select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 16, lists=1), 1.0)
+    step = Voters(q[:, :, :1], k, span.part(slice(1), slice(1)))
+    select_triton([step._replace(offset=ids[0, 0, :1, :1]), step], Ballot(step.span, 16, lists=1), 1.0)
     sift(q, k, span, q.new_empty(1, 8, 4096, 128, dtype=torch.int32))
     rotate_triton(q, k[:, :1], k[:, :1])
     mix_triton([q, q], torch.ones(2, 1, 1, 1))
