@@ -29,7 +29,7 @@ PRETRAINED_DEFAULTS: dict[str, dict[str, Any]] = {
         "ternary_projections": False,
         "n_memory_tokens": 0,
         "num_local_heads": 0,
-        "memory_bias_init": -12.0,  # slots that are added later must not draw attention before they have learned
+        "memory_bias_init": -12.0,  # added slots draw almost no attention, yet learn within a short run
     },
 }
 _CONFIGS: dict[str, type[FewKeysConfig]] = {"nsa": NSAConfig, "memory_sparse": MemorySparseConfig}

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils import logging
 
 from ..configuration.nsa import FORCED_BLOCKS
 from ..modeling.causal_lm import FewKeysForCausalLM
@@ -175,7 +174,7 @@ def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
     before, after = _divergences(model, job, [even, found])
     if not after <= before:
         model.config.update(even)
-        logging.get_logger("transformers").warning(
+        job.notes.append(
             "Calibration did harm and was undone: the model is the same as without data. Its KL divergence "
             f"from the source is {before:.3g}, and would have been {after:.3g}."
         )

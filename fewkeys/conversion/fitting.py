@@ -42,7 +42,8 @@ def fit(recipe: Recipe, job: Job, dtype: torch.dtype) -> FewKeysForCausalLM:
     source, before = perplexity(job.teacher, held_out), perplexity(model, held_out)
     model = recipe.improve(model, job).to(dtype).requires_grad_(True)
     model.config.dtype = dtype
-    model.conversion_report = report = ConversionReport(source, before, perplexity(model, held_out), *held_out.shape)
+    after, (n_passages, length) = perplexity(model, held_out), held_out.shape
+    model.conversion_report = report = ConversionReport(source, before, after, n_passages, length, " ".join(job.notes))
     if not report.after <= _WORST * report.source:
         raise PoorFitError(model)
     logging.get_logger("transformers").warning(report)  # the only level that shows by default

@@ -1,7 +1,7 @@
 """What a mechanism is given to fit itself to data, and what it provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +18,7 @@ class Job:
     passages: Tensor  # (n, length), without the held-out ones
     steps: int
     n_borrowers: int  # growing_memory's layers to choose; 0 where the user gave the sets
+    notes: list[str] = field(default_factory=list)  # sentences that the recipe adds to the report
 
     def lessons(self, passages: Tensor) -> list[Lesson]:
         config = self.teacher.config

@@ -19,12 +19,14 @@ class ConversionReport:
     after: float
     n_passages: int
     length: int
+    note: str = ""
 
     def __str__(self) -> str:
         return (
             f"Held-out perplexity on {self.n_passages} x {self.length:,} tokens: source {self.source:,.2f}, "
-            f"before fitting {self.before:,.2f}, after {self.after:,.2f} ({self.after / self.source - 1:+.1%})."
-        )
+            f"before fitting {self.before:,.2f}, after {self.after:,.2f} ({self.after / self.source - 1:+.1%}). "
+            f"{self.note}"
+        ).rstrip()
 
 
 class PoorFitError(ValueError):

@@ -14,6 +14,7 @@ from ..modeling.inputs import IGNORED
 from .distillation import distillation_loss
 
 _QUIET_SLOTS_RATE = 0.1  # slots that were added to a pretrained model start so far from use that its own rate is lost
+_QUIET_SLOTS_EPSILON = 1e-20  # their gradients are as small as their share, and Adam's usual 1e-8 would drown them
 
 
 class _LogLines(TrainerCallback):
@@ -43,7 +44,10 @@ class LanguageModelTrainer(Trainer):
         if is_new and slots and getattr(self.model.config, "memory_bias_init", 0) < 0:
             for group in optimizer.param_groups:
                 group["params"] = [weight for weight in group["params"] if weight not in slots]
-            optimizer.add_param_group({"params": list(slots), "lr": _QUIET_SLOTS_RATE, "weight_decay": 0.0})
+            own = {"params": list(slots), "lr": _QUIET_SLOTS_RATE, "weight_decay": 0.0}
+            if isinstance(optimizer.defaults.get("eps"), float):  # Adafactor's is a pair, and small enough
+                own["eps"] = _QUIET_SLOTS_EPSILON
+            optimizer.add_param_group(own)
         return optimizer
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:

@@ -77,7 +77,7 @@ def test_the_budget_goes_to_the_layers_that_matter(mechanism, device):
 
 
 @every_mechanism
-def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch, caplog):
+def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch):
     def most_harmful(choices, *limits):
         return cheapest([choice._replace(harm=-choice.harm) for choice in choices], *limits)
 
@@ -86,7 +86,7 @@ def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch, caplog):
     even, model = (fewkeys.convert(source, mechanism, **BUDGETS[mechanism], **data) for data in ({}, DATA))
     assert model.config.to_dict() == even.config.to_dict() and torch.equal(logits(model), logits(even))
     assert model.conversion_report.after == model.conversion_report.before
-    assert "Calibration did harm and was undone" in caplog.text
+    assert "Calibration did harm and was undone" in str(model.conversion_report)
 
 
 def test_the_result_is_checked_on_tokens_that_the_search_did_not_predict():

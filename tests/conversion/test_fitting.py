@@ -75,7 +75,7 @@ def test_the_report_is_on_passages_that_were_not_fitted_on(mechanism, seen):
     held_out = given[~(given[:, None] == seen["job"].passages).all(2).any(1)]
     models = source, seen["start"], model
     expected = [float(F.cross_entropy(logits(one, held_out)[:, :-1].mT, held_out[:, 1:]).exp()) for one in models]
-    assert dataclasses.astuple(report) == pytest.approx((*expected, 2, LENGTH), rel=1e-4)
+    assert dataclasses.astuple(report)[:5] == pytest.approx((*expected, 2, LENGTH), rel=1e-4)
 
 
 @both
