@@ -1,6 +1,6 @@
 """Which devices this machine has, and which one new tensors go to."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
@@ -10,9 +10,10 @@ def checked_device(device: torch.device | str) -> torch.device:
     names = ["cpu"]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         names += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
-    if str(device) not in names:
-        raise ValueError(f"There is no device {str(device)!r}: this machine has {', '.join(names)}.")
-    return torch.device(device)
+    with suppress(RuntimeError):  # not even a device's name
+        if (named := torch.device(device)).type == "cpu" or str(named) in names:
+            return named
+    raise ValueError(f"There is no device {str(device)!r}: this machine has {', '.join(names)}.")
 
 
 def cpu_by_default() -> AbstractContextManager[object]:

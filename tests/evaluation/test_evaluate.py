@@ -142,7 +142,7 @@ def test_other_families_and_loaded_models(tmp_path):
         ([], {"lengths": [4096]}, "2,048 positions"),
         ([], {"lengths": 1400}, "must be a list"),
         ([], {"lengths": [100]}, "no room"),
-        ([], {"device": "cuda:99"}, "no device 'cuda:99'"),
+        ([], {"device": "gpu"}, "no device 'gpu'"),
         ([], {"n_facts": 0}, "at least 1"),
         ([], {"data": ["too short"]}, "Give more text"),
         ([long_model(vocab_size=98)], {}, "another vocabulary"),

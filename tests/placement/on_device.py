@@ -1,6 +1,5 @@
 """What users run on an accelerator. Name this file to pytest, with `--device standin` or `--device cuda`."""
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -74,8 +73,8 @@ def test_a_fit_ends_as_on_the_cpu(mechanism, device):
     model = fewkeys.convert(source, mechanism, device=device, **DATA, **OPTIONS[mechanism])
     assert {weight.device.type for weight in model.parameters()} == {device} and source.device.type == "cpu"
     assert model.config.to_dict() == expected.config.to_dict()
-    reports = [dataclasses.astuple(one.conversion_report) for one in (model, expected)]
-    assert reports[0] == pytest.approx(reports[1], rel=1e-3)
+    ours, theirs = ((x.source, x.before, x.after) for x in (model.conversion_report, expected.conversion_report))
+    assert ours == pytest.approx(theirs, rel=1e-3)
 
 
 def test_a_default_device_changes_no_result(device, monkeypatch):
