@@ -12,11 +12,12 @@ class LatestRouting:
     """A forward hook. It sits on the backbone, since PEFT and TRL bypass the hooks of the model around it."""
 
     def __init__(self) -> None:
-        self.sums: tuple[Tensor, Tensor] | None = None  # the loss over all tokens, and (layers, L) token counts
+        # The loss over all tokens, and (layers, L) token counts. Each of DataParallel's replicas has its own.
+        self.sums: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if getattr(output, "head_load", None) is not None:
-            self.sums = output.token_aux_loss.detach().float().sum(), output.head_load
+            self.sums[output.head_load.device] = output.token_aux_loss.detach().float().sum(), output.head_load
 
 
 class RoutingCallback(TrainerCallback):
@@ -72,7 +73,8 @@ class RoutingCallback(TrainerCallback):
                 )
 
     def _count(self, phase: str) -> None:
-        if self.latest.sums is not None:
-            (loss, load), self.latest.sums = self.latest.sums, None
-            earlier = self.totals.get(phase, (0, 0))
-            self.totals[phase] = loss + earlier[0], load + earlier[1]
+        while self.latest.sums:
+            _, (loss, load) = self.latest.sums.popitem()
+            if earlier := self.totals.get(phase):
+                loss, load = earlier[0] + loss.to(earlier[0].device), earlier[1] + load.to(earlier[1].device)
+            self.totals[phase] = loss, load

@@ -37,8 +37,9 @@ class Rope:
                 self.frequencies, self.factor = ROPE_INIT_FUNCTIONS[kind](config)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        if self.frequencies.device != positions.device:
-            self.frequencies = self.frequencies.to(positions.device)
-        angles = positions[:, None, :, None].to(wide(dtype)) * self.frequencies
+        frequencies = self.frequencies  # read once, since DataParallel's threads share this object
+        if frequencies.device != positions.device:
+            frequencies = self.frequencies = frequencies.to(positions.device)
+        angles = positions[:, None, :, None].to(wide(dtype)) * frequencies
         cos, sin = (angles.cos() * self.factor).to(dtype), (angles.sin() * self.factor).to(dtype)
         return Rotation(positions, torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
