@@ -19,7 +19,8 @@ from tests.stock.families import BUDGETS, SIZES, assert_close, assert_differs, g
 ROOT, NAME = Path(__file__).parents[1], "HuggingFaceTB/SmolLM2-135M"
 
 
-def run_examples(page, **namespace):
+def run_examples(page):
+    namespace = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
         exec(example, namespace)
     return namespace
@@ -107,7 +108,6 @@ def test_converting(stand_in, capsys):
 
 def test_evaluating(stand_in, capsys):
     stand_in(max_position_embeddings=8192, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-    given = dict(source=NAME, converted=fewkeys.convert(NAME, "memory_sparse"), texts=["books/book.txt"])
-    run_examples("docs/evaluating.md", fewkeys=fewkeys, **given)
+    run_examples("docs/evaluating.md")
     assert {"dense", "nsa", "memory_sparse"} <= set(capsys.readouterr().out.split())
     assert json.loads(Path("evaluation/results.json").read_text())["rows"][1]["name"] == "nsa"

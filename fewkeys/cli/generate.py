@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
+from ..configuration.base import FewKeysConfig
 from ..data.tokens import check_vocabulary
 from ..evaluation.timing import Timing, time_generation
 from .loading import Checkpoint
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Greedy decoding sends small models into loops, whatever their attention.
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy; default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="for sampling; default: %(default)s")
+    parser.add_argument("--dense-prompt", action="store_true", help="read the prompt without the budget")
     parser.add_argument("--no-compare", action="store_true", help="leave out the run with stock attention")
 
 
@@ -37,11 +39,14 @@ def run(arguments: argparse.Namespace) -> None:
     prompt, extent = _prompt_tokens(arguments, tokenizer, checkpoint.config.get_text_config())
 
     model = checkpoint.sparse_model()
+    own_options = {"dense_prompt": True} if arguments.dense_prompt else {}
+    if own_options and not isinstance(model.config, FewKeysConfig):
+        raise ValueError("--dense-prompt needs a model that `fewkeys convert` takes. Leave it out.")
     note(f"Reading {extent} with {checkpoint.mechanism} ({type(model).__name__}, {model.dtype}, {model.device}).")
     note(f"The prompt ends: {tokenizer.decode(prompt[0, -40:])!r}\n")
     display = TextStreamer(tokenizer, skip_special_tokens=True)
     torch.manual_seed(arguments.seed)
-    ours = time_generation(model, prompt, display, max_new_tokens=arguments.max_new_tokens, **options)
+    ours = time_generation(model, prompt, display, max_new_tokens=arguments.max_new_tokens, **options, **own_options)
     timings = {checkpoint.mechanism: ours}
     del model  # so that only one model has to fit
 

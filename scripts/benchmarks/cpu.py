@@ -73,6 +73,8 @@ def pretrained(plan: Plan) -> Table:
     models = {"stock": AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16)}
     for name in ("nsa", "memory_sparse"):
         models[f"{name}, converted"] = fewkeys.convert(models["stock"], name)
+        models[f"{name}, converted, with `dense_prompt`"] = dense = fewkeys.convert(models["stock"], name)
+        dense.generate = partial(dense.generate, dense_prompt=True)
         models[f"{name}, by `attn_implementation`"] = AutoModelForCausalLM.from_pretrained(
             PRETRAINED, dtype=torch.bfloat16, attn_implementation=name
         )

@@ -15,6 +15,7 @@ import fewkeys
 from fewkeys.cli import main
 from fewkeys.cli.options import file_text
 from fewkeys.evaluation import timing
+from fewkeys.pretrained import load_whole
 from tests.stock.families import BUDGETS, TOKENS, sparse_model, tiny_model
 
 BOS = 1
@@ -78,6 +79,17 @@ def test_prints_what_the_library_generates(generate, mechanism, folder, family, 
     assert out == continuation(sparse_model(family, mechanism, **fields)) != continuation(tiny_model(family, **fields))
     assert bool(re.search("(NSA|MemorySparse)ForCausalLM", err)) == (folder == "llama")
     assert re.search(rf"44 prompt tokens, 6 new\n.*\n{mechanism} .*\nstock sdpa .*\n$", err)
+
+
+def test_a_dense_prompt_starts_as_the_source_does(generate, folders, capsys):
+    out = generate("ours --dense-prompt --prompt", PROMPT).out
+    prompt, model = torch.tensor([[BOS, *PROMPT_TOKENS]]), load_whole(folders / "ours")
+    assert out.split() == words(model.generate(prompt, dense_prompt=True, max_new_tokens=6)[0, -6:].tolist()).split()
+    assert out.split()[0] == continuation(tiny_model("llama")).split()[0]
+    assert out != continuation(model)
+    with pytest.raises(SystemExit):
+        generate("olmo2 --dense-prompt --prompt", PROMPT)
+    assert "--dense-prompt needs a model" in capsys.readouterr().err
 
 
 def test_a_setting_changes_only_its_part_of_a_saved_budget(generate):
