@@ -17,7 +17,7 @@ from fewkeys.ops.kernels.mix import mix_triton
 from fewkeys.ops.kernels.rotary import rotate_triton
 from fewkeys.ops.kernels.selection import select_triton
 from fewkeys.ops.kernels.sift import sift
-from fewkeys.ops.types import Ballot, Blocks, Reading, Span, Voters
+from fewkeys.ops.types import Ballot, Blocks, Partial, Reading, Span, Voters
 
 
 class AbsentGPU:
@@ -44,6 +44,14 @@ def call_every_kernel(head_size):
     mix_triton([q, q], torch.ones(2, 1, 1, 1))
 
 
+def call_the_largest_tiles():
+    """Float32, the widest heads, a large group, and a mask."""
+    q, k = torch.zeros(1, 32, 64, 256), torch.zeros(1, 1, 64, 256)
+    skip = Blocks(torch.zeros(1, 1, 64, 1, dtype=torch.int32), 1)
+    result = Partial(q, q[..., 0])
+    attend_triton_backward(q, k, k, Reading(Span(torch.zeros(1, 1), torch.ones(1, 64)), 1.0, skip=skip), result, result)
+
+
 def main(capability, shared_memory, head_size):
     triton.runtime.driver.set_active(AbsentGPU(capability))
     launch.device_of = lambda _: launch.Device(132, shared_memory)
@@ -56,6 +64,8 @@ def main(capability, shared_memory, head_size):
 
     JITFunction.run = compile_only
     call_every_kernel(head_size)
+    if not launch.device_of(None).is_hopper:
+        call_the_largest_tiles()
     print(json.dumps(needs))
 
 

@@ -60,7 +60,8 @@ def band_arguments(
     lists = {"LISTS": 1, "GRAIN": 1, "KEEP": reading.only is not None}
     if blocks is not None:
         lists |= {"LISTS": blocks.ids.shape[1], "GRAIN": grain_of(blocks)}
-    group = group_part(q.shape[1] // k.shape[1], max(tile.rows, 32))
+    most_heads = tile.rows if kernel == "band dkv" else max(tile.rows, 32)  # that one has no shared memory to spare
+    group = group_part(q.shape[1] // k.shape[1], most_heads)
     tile = tile._replace(rows=max(min(tile.rows, padded(q.shape[2] * group)), padded(group)))
     options = tile.options() | head_sizes(q) | {"H": q.shape[1], "HKV": k.shape[1], "G": group} | lists
     keys_and_values = strided(k, v) if kernel in ("step", "band dkv") else in_runs(tile.keys, k, v)
