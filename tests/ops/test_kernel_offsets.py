@@ -72,3 +72,11 @@ def test_no_index_overflows(sizes, device, token_major, monkeypatch):
     if sizes == "long rows":
         sources = "".join(path.read_text() for path in Path(launch.__file__).parent.glob("*.py"))
         assert check.launched == set(re.findall(r"def (_\w+_kernel)\(", sources))
+
+
+def test_tokens_that_lie_far_apart(monkeypatch):
+    OverflowCheck(monkeypatch, CONSUMER, 128)
+    x = torch.empty(128, 8400, HEADS, HEAD_SIZE, dtype=torch.float16, device="meta").permute(1, 2, 0, 3)
+    reading = Reading(Span(indices(1, 128), indices(1, 128)), 1.0)
+    result = attention.attend_triton(x, x, x, reading)
+    assert attention.attend_triton_backward(x, x, x, reading, result, result)[1].shape == x.shape

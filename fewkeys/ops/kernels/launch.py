@@ -14,6 +14,7 @@ from ..types import Span
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 SCRATCH_BYTES = 2**30
+_MAX_TOKEN_STRIDE = 2**23  # offsets within a tile have 32 bits
 
 
 class Device(NamedTuple):
@@ -106,7 +107,7 @@ def strided(*tensors: Tensor) -> list[Any]:
     """Each (B, heads, n, D) tensor followed by its first three strides."""
     arguments: list[Any] = []
     for x in tensors:
-        x = x if x.stride(3) == 1 else x.contiguous()
+        x = x if x.stride(3) == 1 and x.stride(2) < _MAX_TOKEN_STRIDE else x.contiguous()
         (rows, heads, places, _), steps = x.shape, x.stride()
         # The stride of a dimension of one is arbitrary, and would only cause compilations.
         arguments += x, (steps[0] * (rows > 1), steps[1] * (heads > 1), steps[2] * (places > 1))
