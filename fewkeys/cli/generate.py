@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
-from ..configuration.base import FewKeysConfig
+from ..conversion import obstacle_to_conversion
 from ..data.tokens import check_vocabulary
 from ..evaluation.timing import Timing, time_generation
 from .loading import Checkpoint
@@ -34,14 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     checkpoint = Checkpoint(arguments)
+    own_options = {"dense_prompt": True} if arguments.dense_prompt else {}
+    if own_options and checkpoint.is_stock and obstacle_to_conversion(checkpoint.config):
+        raise ValueError("--dense-prompt needs a model that `fewkeys convert` takes. Leave it out.")
     tokenizer = checkpoint.tokenizer()
     options = _sampling(arguments.temperature)
     prompt, extent = _prompt_tokens(arguments, tokenizer, checkpoint.config.get_text_config())
 
     model = checkpoint.sparse_model()
-    own_options = {"dense_prompt": True} if arguments.dense_prompt else {}
-    if own_options and not isinstance(model.config, FewKeysConfig):
-        raise ValueError("--dense-prompt needs a model that `fewkeys convert` takes. Leave it out.")
     note(f"Reading {extent} with {checkpoint.mechanism} ({type(model).__name__}, {model.dtype}, {model.device}).")
     note(f"The prompt ends: {tokenizer.decode(prompt[0, -40:])!r}\n")
     display = TextStreamer(tokenizer, skip_special_tokens=True)

@@ -119,7 +119,7 @@ def _harms(ending: Ending, settings: list[_Setting], runs: list[range]) -> Itera
     for run, (n, setting) in itertools.product(runs, enumerate(settings)):
         harm = 0.0
         for place, heads in zip(run, ending.sparse(setting.config, [layers[x] for x in run]), strict=True):
-            harm += float(weights[place] @ ending.error(layers[place], heads))
+            harm += float((weights[place] * ending.error(layers[place], heads)).sum())
             yield (run.start, place + 1, n), harm
 
 
@@ -175,7 +175,7 @@ def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
     if not after <= before:
         model.config.update(even)
         job.notes.append(
-            "Calibration did harm and was undone: the model is the same as without data. Its KL divergence "
+            "Calibration did harm and was undone: the budget is the same as without data. Its KL divergence "
             f"from the source is {before:.3g}, and would have been {after:.3g}."
         )
     return model

@@ -54,12 +54,14 @@ class FewKeysGenerationMixin(GenerationMixin):
             raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
         if generation_config.assistant_early_exit is not None:
             raise ValueError("assistant_early_exit is not supported. Use assistant_model or prompt_lookup_num_tokens.")
+        if getattr(generation_config, "dense_prompt", False):  # where a config has this, it takes the keyword too
+            model_kwargs["dense_prompt"] = True
         if model_kwargs.get("dense_prompt") and generation_config.use_cache is False:
             raise ValueError("dense_prompt needs a cache, to keep the prompt as it was read. Pass use_cache=True.")
         if model_kwargs.get("dense_prompt") and generation_mode == GenerationMode.ASSISTED_GENERATION:
             raise ValueError(
                 "Assisted decoding and prompt lookup read the prompt together with a draft, so they take no "
-                "dense_prompt. First fill a cache with model(prompt, cache=cache, dense_prompt=True), then pass that."
+                "dense_prompt. First generate one token with it, then continue from those tokens and their cache."
             )
         if given is not None and generation_config.use_cache is False:
             raise ValueError("A cache was passed, but use_cache is False. Pass use_cache=True, or no cache.")

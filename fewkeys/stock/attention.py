@@ -53,7 +53,6 @@ def stock_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     window_only: tuple[int, int] | None = None,  # a window and its sinks, as a baseline in place of the mechanism
-    dense_prompt: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask
@@ -81,8 +80,6 @@ def stock_attention(
         out = ops.band(q, k, v, mask.window_span(whole, n_queries)).out
     elif window_only:
         out = ops.window(q, k, v, layout, *window_only)
-    elif dense_prompt:
-        out = ops.window(q, k, v, layout)
     elif name == "nsa":
         out = _nsa(config, module.layer_idx, ops, q, Keys(k, v, layout), whole)
     else:

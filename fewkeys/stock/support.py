@@ -100,6 +100,8 @@ def check_call(module: Any, keywords: Mapping[str, Any]) -> None:
     for keyword, cause in _UNSUPPORTED.items():
         if keywords.get(keyword) is not None and keywords[keyword] is not False:
             raise refusal(cause)
+    if keywords.get("dense_prompt"):
+        raise ValueError('dense_prompt needs a converted model. Call fewkeys.convert, or set this one to "sdpa".')
     if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise refusal("is not a causal decoder")
 

@@ -77,6 +77,14 @@ def test_the_budget_goes_to_the_layers_that_matter(mechanism, device):
 
 
 @every_mechanism
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_every_type_calibrates(mechanism, dtype):
+    source = tiny_model("llama", num_hidden_layers=2)
+    model = fewkeys.convert(source, mechanism, dtype=dtype, **BUDGETS[mechanism], **DATA)
+    assert model.dtype == dtype and model.conversion_report.after < 2 * model.conversion_report.source
+
+
+@every_mechanism
 def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch):
     def most_harmful(choices, *limits):
         return cheapest([choice._replace(harm=-choice.harm) for choice in choices], *limits)

@@ -9,7 +9,7 @@ import fewkeys
 from fewkeys.compat import CACHE_NAME
 from tests.contract.cases import CASES, cases
 from tests.contract.harness import cached_logits, logits_of, new_cache, random_model, random_tokens, run_reference
-from tests.generation.support import PROMPT, addresses_of, extended, filled_cache, generate, prompts, refused
+from tests.generation.support import NEW, PROMPT, addresses_of, extended, filled_cache, generate, prompts, refused
 from tests.stock import families
 
 UNLIMITED = {"nsa": dict(nsa_select_topk=999), "memory_sparse": dict(recent_window_size=999)}
@@ -63,12 +63,26 @@ def test_a_dense_prompt_picks_nothing_and_a_static_step_finds_its_storage(case, 
 @pretrained_cases
 def test_drafts_continue_a_cache_that_was_filled_densely(case, fast):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
-    cache = generate(model, tokens, mask, dense_prompt=True, max_new_tokens=1)[CACHE_NAME]
-    with refused(cache, "First fill a cache"):
-        generate(model, tokens, mask, cache=cache, prompt_lookup_num_tokens=3, dense_prompt=True)
-    plain = generate(model, tokens, mask, cache=copy.deepcopy(cache))
-    drafted = generate(model, tokens, mask, cache=cache, prompt_lookup_num_tokens=3)
-    fast.assert_close(torch.stack(drafted.logits), torch.stack(plain.logits), dtype=torch.float32)
+    first = generate(model, tokens, mask, dense_prompt=True, max_new_tokens=1)
+    drafting = dict(cache=first[CACHE_NAME], prompt_lookup_num_tokens=3, max_new_tokens=NEW - 1)
+    with refused(first[CACHE_NAME], "First generate one token"):
+        generate(model, first.sequences, **drafting, dense_prompt=True)
+    logits = first.logits + generate(model, first.sequences, extended(mask, first.sequences), **drafting).logits
+    expected = generate(model, tokens, mask, dense_prompt=True).logits
+    fast.assert_close(torch.stack(logits), torch.stack(expected), dtype=torch.float32)
+
+
+@pretrained_cases
+def test_a_generation_config_can_make_it_the_default(case, fast):
+    model, inputs = random_model(case, fast), prompts(fast, 0)
+
+    def logits(**options):
+        return torch.stack(generate(model, *inputs, **options).logits)
+
+    sparse, dense = logits(), logits(dense_prompt=True)
+    model.generation_config.dense_prompt = True
+    assert torch.equal(logits(), dense) and torch.equal(logits(dense_prompt=True), dense)
+    assert torch.equal(logits(dense_prompt=False), sparse) and not torch.equal(sparse, dense)
 
 
 @pretrained_cases
@@ -88,10 +102,10 @@ def test_models_without_a_dense_form_refuse(case, fast):
 
 
 @pytest.mark.parametrize("mechanism", families.MECHANISMS)
-def test_both_routes_then_give_the_source_s_logits(mechanism):
-    source, inputs = families.tiny_model("qwen2"), dict(attention_mask=families.LEFT_PADDED.flip(1))
-    live = inputs["attention_mask"]
+def test_a_converted_model_then_gives_the_source_s_logits(mechanism):
+    source, live = families.tiny_model("qwen2"), families.LEFT_PADDED.flip(1)
     converted = fewkeys.convert(source, mechanism, **families.BUDGETS[mechanism])
-    for model in (converted, families.sparse_model("qwen2", mechanism)):
-        actual = families.logits(model, dense_prompt=True, **inputs)
-        families.assert_close(actual[live], families.logits(source, **inputs)[live])
+    actual = families.logits(converted, dense_prompt=True, attention_mask=live)
+    families.assert_close(actual[live], families.logits(source, attention_mask=live)[live])
+    with pytest.raises(ValueError, match="dense_prompt needs a converted model"):
+        families.logits(families.sparse_model("qwen2", mechanism), dense_prompt=True)
