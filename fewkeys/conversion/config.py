@@ -32,7 +32,7 @@ _FIXED = (
     *("normalize_kv_input", "sliding_window"),
 )
 _WINDOW = 1024  # of mosrah's local path
-_QUIET_SLOTS = -6.0  # above this bias, new memory slots cost over 1% of perplexity even on ordinary text
+_QUIET_SLOTS = -6.0  # the highest bias at which new slots were seen to cost under 1% of perplexity on ordinary text
 
 
 def obstacle_to_conversion(source: PreTrainedConfig) -> str | None:

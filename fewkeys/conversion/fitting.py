@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from transformers.utils import logging
 
+from ..data.passages import spread
 from ..modeling.causal_lm import FewKeysForCausalLM
 from . import calibration, growing_memory, mosrah
 from .job import Job, Recipe
-from .report import ConversionReport, PoorFitError, perplexity
+from .report import ConversionReport, PoorFitError, held_out_perplexity
 
 RECIPES: dict[str, Recipe] = {
     "nsa": calibration.RECIPE,
@@ -30,7 +31,7 @@ def split(passages: Tensor) -> tuple[Tensor, Tensor]:
     """Those to fit on, shuffled, and at most a quarter to hold out, spread evenly."""
     count = min(n_held_out(passages.shape[1]), len(passages) // 4)
     held = torch.zeros(len(passages), dtype=torch.bool)
-    held[(2 * torch.arange(count) + 1) * len(passages) // (2 * count)] = True
+    held[spread(count, len(passages))] = True
     return passages[~held][torch.randperm(len(passages) - count)], passages[held]
 
 
@@ -39,10 +40,10 @@ def fit(recipe: Recipe, job: Job, dtype: torch.dtype) -> FewKeysForCausalLM:
     kept, held_out = split(job.passages)
     job = dataclasses.replace(job, passages=kept)
     model = recipe.start(job).requires_grad_(False)
-    source, before = perplexity(job.teacher, held_out), perplexity(model, held_out)
+    source, before = held_out_perplexity(job.teacher, held_out), held_out_perplexity(model, held_out)
     model = recipe.improve(model, job).to(dtype).requires_grad_(True)
     model.config.dtype = dtype
-    after, (n_passages, length) = perplexity(model, held_out), held_out.shape
+    after, (n_passages, length) = held_out_perplexity(model, held_out), held_out.shape
     model.conversion_report = report = ConversionReport(source, before, after, n_passages, length, " ".join(job.notes))
     if not report.after <= _WORST * report.source:
         raise PoorFitError(model)

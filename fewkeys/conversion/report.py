@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..evaluation.loss import token_losses
+from ..evaluation.loss import perplexity, token_losses
 from ..progress import progress
 
 
@@ -40,6 +40,6 @@ class PoorFitError(ValueError):
         self.model = model
 
 
-def perplexity(model: PreTrainedModel, passages: Tensor) -> float:
+def held_out_perplexity(model: PreTrainedModel, passages: Tensor) -> float:
     losses = [token_losses(model, passage) for passage in progress(passages, "Held-out perplexity", leave=False)]
-    return float(torch.cat(losses).mean().double().exp())
+    return perplexity(torch.cat(losses))

@@ -35,6 +35,11 @@ def passages(data: Any, tokenizer: PreTrainedTokenizerBase, length: int, count: 
     return torch.tensor([start + row for row in rows])
 
 
+def spread(count: int, total: int) -> list[int]:
+    """Which of `total` passages or rows to hold out: the middle one of each of `count` equal shares."""
+    return [(2 * n + 1) * total // (2 * count) for n in range(count)]
+
+
 def _one_from_each_share(text: RunningText, tokenizer: PreTrainedTokenizerBase, size: int, n: int) -> list[list[int]]:
     """The first `size` tokens of each of n equal shares of the characters, up to a share that has too few."""
     rows: list[list[int]] = []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .facts import DEEPEST
+from .loss import perplexity
 from .measure import Measured
 
 N_POSITION_BINS, N_DEPTH_BINS = 8, 4
@@ -36,10 +37,6 @@ class Row:
     cache_bytes: int
     prefill_seconds: float
     decode_tokens_per_second: float | None
-
-
-def perplexity(losses: Tensor) -> float:
-    return float(losses.double().mean().exp())
 
 
 def retrieval(own: Tensor, dense: Tensor, window: Tensor | None) -> Retrieval:

@@ -33,3 +33,7 @@ def thinned(places: Tensor) -> Tensor:
 def token_losses(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     """The losses of a passage's tokens, or of an even sample if there are many."""
     return losses_at(model, tokens, thinned(torch.arange(1, len(tokens))))
+
+
+def perplexity(losses: Tensor) -> float:
+    return float(losses.double().mean().exp())

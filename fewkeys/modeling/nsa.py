@@ -66,10 +66,10 @@ class Branches:
         voters = Voters(u.expand(*block_k.shape[:2], stop.shape[1], -1), block_k, finished)
         return _with(own, self.ops.select([voters], Ballot(finished, self.budget, lists=None)))
 
-    def by_mass(self, q: Tensor) -> Tensor:
+    def by_mass(self, q: Tensor, dense: bool = False) -> Tensor:
         """One softmax over the window, the selected older blocks, and the summaries of the rest if they are read."""
         covered = self.layout.n_slots <= self.window + self.budget * self.block
-        if covered and not self.summary_k.requires_grad:  # in training, the key map must stay in the graph
+        if dense or (covered and not self.summary_k.requires_grad):  # in training, the key map must stay in the graph
             return self.ops.window(q, self.k, self.v, self.layout)
         picks = self.pick_by_query(Voters(q, self.summary_k, self.finished))
         if not self.read_summaries:
@@ -106,11 +106,9 @@ class NSAAttention(Attention):
         k, v, *_ = cache.extend(*self.keys_and_values(x, step), layout)
         summaries = cache.summaries(k, v, layout, self.compress_proj)
         ops = self.primitives(q, step)
-        if step.dense:
-            return (self.output(ops.window(q, k, v, layout)),)
         branches = Branches(self.config, self.layer_idx, ops, layout, (k, v, *summaries))
         if self.config.gate == "mass":
-            return (self.output(branches.by_mass(q)),)
+            return (self.output(branches.by_mass(q, step.dense)),)
 
         if self.config.select_by == "query":
             compressed, picks = branches.compress_and_pick(q)

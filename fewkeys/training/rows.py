@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.columns import TEXT
 from ..data.files import read_dataset
 from ..data.packing import PackedRows
+from ..data.passages import spread
 from ..data.published import only_text
 
 _HELD_OUT_SHARE, _HELD_OUT_ROWS = 50, 64  # one row in fifty, and at most this many
@@ -55,14 +56,10 @@ def split_rows(
             f"The data has {rows.n_tokens:,} tokens, but {(n_taken + 1) * length:,} are needed: one row of {length:,} "
             f"to train on, and {n_taken:,} held out. Give more text, or a shorter --length."
         )
-    taken = _spread(n_taken, n_full)
+    taken = spread(n_taken, n_full)
     evaluation = Subset(rows, taken) if taken else None
     if eval_texts is not None and held_out != 0:
         if len(own := PackedRows(eval_texts, tokenizer, length)) < 1:
             raise ValueError("The evaluation data has too few tokens to predict one.")
-        evaluation = Subset(own, _spread(min(held_out or len(own), len(own)), len(own)))
+        evaluation = Subset(own, spread(min(held_out or len(own), len(own)), len(own)))
     return Subset(rows, np.delete(np.arange(len(rows)), taken)), evaluation, record | {"held-out rows": n_taken}  # type: ignore[arg-type]
-
-
-def _spread(count: int, total: int) -> list[int]:
-    return [(2 * n + 1) * total // (2 * count) for n in range(count)]

@@ -146,9 +146,8 @@ def _length(length: int | None, config: FewKeysConfig) -> int:
             f"length must be from 2 to the model's max_position_embeddings, {positions:,}, but is {length:,}."
         )
     default = _LENGTH
-    if (
-        isinstance(config, SparseConfig) and config.sparse_layers
-    ):  # rows that the budget covers would train dense attention
+    # Rows that the budget covers would train dense attention.
+    if isinstance(config, SparseConfig) and config.sparse_layers:
         while default < positions and all(config.keys_read(n, default) >= default for n in config.sparse_layers):
             default *= 2
     return length or min(default, positions)
