@@ -13,14 +13,14 @@ from .configuration.mosrah import MoSRAHConfig
 from .configuration.nsa import NSAConfig
 from .conversion import convert
 from .evaluation.api import evaluate
-from .lora import lora_config
+from .integrations.lora import lora_config
+from .integrations.routing_log import log_routing
 from .modeling.ensemble import BottleneckedEnsembleAttention
 from .modeling.growing_memory import GrowingMemoryAttention, GrowingMemoryForCausalLM, GrowingMemoryModel
 from .modeling.memory_sparse import MemorySparseAttention, MemorySparseForCausalLM, MemorySparseModel
 from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
 from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
 from .registration import register
-from .routing_log import log_routing
 
 __all__ = [
     "BottleneckedEnsembleAttention",

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fewkeys
+from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS
 from fewkeys.conversion.fitting import RECIPES
-from fewkeys.pretrained import PRETRAINED_DEFAULTS
 from tests.data.words import BOS, word_tokenizer, words
 from tests.stock.families import BUDGETS, SIZES, assert_close, assert_differs, generated_logits, logits, tiny_model
 

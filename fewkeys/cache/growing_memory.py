@@ -5,7 +5,7 @@ from torch import Tensor
 from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
 from ..ops.rows import take
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 from .base import FewKeysCache
 from .layer import CacheLayer
 from .storage import Bounds
@@ -39,7 +39,7 @@ class GrowingMemoryLayer(CacheLayer):
         exact = torch.float32 if v.is_mps else torch.float64
         past = self.tensors.get("value_sum", v.new_zeros(*v.shape[:2], v.shape[3], 1, dtype=exact)).mT
         if layout.plain:
-            sums, total = _running_sums(v, past, wide(v.dtype))
+            sums, total = _running_sums(v, past, accumulation_dtype(v.dtype))
         else:
             # Documents are told apart by subtracting sums, and float64 keeps one from showing in the next.
             sums, _ = _running_sums(v.where(layout.live[:, None, :, None], 0), past, exact)

@@ -6,11 +6,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
+from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config
 from ..data.files import read_texts
-from ..hub.output import Output
-from ..pretrained import PRETRAINED_DEFAULTS
+from ..integrations.hub.output import Output
 from .loading import Checkpoint
 from .messages import note, say_saved
 from .options import add_data_arguments, add_model_arguments, add_output_arguments, count, hub_options

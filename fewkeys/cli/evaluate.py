@@ -6,10 +6,9 @@ from pathlib import Path
 
 from ..data.files import read_texts
 from ..evaluation.api import checked_request, evaluate
-from ..hub.output import Output
-from ..hub.source import config_of
-from ..pretrained import load_tokenizer
+from ..integrations.hub.output import Output
 from ..registration import MODELS
+from ..utils.loading import config_of, load_tokenizer
 from .loading import default_dtype
 from .messages import note
 from .options import add_data_arguments, add_model_arguments, config_fields, count, folder

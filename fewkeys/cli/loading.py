@@ -7,9 +7,9 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig
 from ..conversion import convert, obstacle_to_conversion
-from ..hub.source import config_of
-from ..pretrained import is_slow, load_tokenizer, load_whole
 from ..stock.support import own_budget
+from ..utils.devices import is_slow
+from ..utils.loading import config_of, load_tokenizer, load_whole
 from .options import config_fields
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..conversion.devices import checked_device
 from ..registration import MODELS
+from ..utils.devices import checked_device
 
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 

@@ -7,16 +7,16 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig, is_count
+from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
-from ..hub.origin import source_metadata
-from ..hub.source import config_of
+from ..integrations.hub.origin import source_metadata
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..pretrained import PRETRAINED_DEFAULTS, is_slow, load_whole, tokenizer_for
 from ..registration import MODELS
+from ..utils.devices import checked_device, cpu_by_default, is_slow
+from ..utils.loading import config_of, load_whole, tokenizer_for
 from .calibration import check_calibration
 from .config import converted_config, dense_config, obstacle_to_conversion
-from .devices import checked_device, cpu_by_default
 from .fitting import FEWEST_PASSAGES, RECIPES, fit, n_held_out
 from .growing_memory import count_borrowers
 from .job import Job, Recipe

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ..configuration.nsa import FORCED_BLOCKS
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..progress import progress
-from ..training.distillation import token_divergences
+from ..utils.distillation import token_divergences
+from ..utils.progress import progress
 from .allocation import Choice, cheapest
 from .ending import Ending
 from .job import Job, Recipe

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ..configuration.base import FewKeysConfig
-from ..pretrained import PRETRAINED_DEFAULTS, pretrained_config, source_windows, warn_if_all_sliding
+from ..configuration.pretrained import PRETRAINED_DEFAULTS, pretrained_config, source_windows, warn_if_all_sliding
 from ..registration import MODELS
 from ..stock.support import own_budget
 

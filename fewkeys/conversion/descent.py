@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 from .stream import Stream, recorded
 
 _N_STRONG = 64  # directions of an input that are damped
@@ -17,7 +17,7 @@ class Whitening:
     """Brings inputs to about unit size, and damps their few strong directions, which would limit the step size."""
 
     def __init__(self, inputs: Tensor) -> None:
-        x = inputs.flatten(0, -2).to(wide(inputs.dtype))
+        x = inputs.flatten(0, -2).to(accumulation_dtype(inputs.dtype))
         floor = x.square().mean() + 1e-12
         # It draws random numbers, and only the CPU's generator is ours to use.
         _, strengths, self.directions = (part.to(x) for part in torch.svd_lowrank(x.cpu(), min(_N_STRONG, *x.shape)))
@@ -68,7 +68,7 @@ class Descent:
     def __init__(self, tuned: Sequence[Tuned], n_steps: int) -> None:
         self.tuned, self.n_steps, self.n_taken = tuned, n_steps, 0
         self.weights = [one.weight.requires_grad_() for one in tuned]
-        self.masters = [weight.detach().to(wide(weight.dtype), copy=True) for weight in self.weights]
+        self.masters = [weight.detach().to(accumulation_dtype(weight.dtype), copy=True) for weight in self.weights]
         self.moves = [torch.zeros_like(master) for master in self.masters]  # Adam's, in whitened coordinates
         self.adam = torch.optim.Adam(self.moves, lr=1.0, betas=(0.8, 0.95), eps=1e-12, fused=True)
 

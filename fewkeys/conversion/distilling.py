@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..progress import progress
-from ..training.distillation import distillation_loss
+from ..utils.distillation import distillation_loss
+from ..utils.progress import progress
 from .descent import Descent, tuned_matrices
 from .job import Job
 from .lessons import Lesson

@@ -15,7 +15,7 @@ from ..modeling.memory_sparse import HeadGroup, pick_keys, read_keys
 from ..modeling.nsa import Branches
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
-from ..training.distillation import token_divergences
+from ..utils.distillation import token_divergences
 
 
 class Ending:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..progress import progress
-from ..training.distillation import distillation_loss
+from ..utils.distillation import distillation_loss
+from ..utils.progress import progress
 from .distilling import distil, distil_layers
 from .job import Job, Recipe
 from .regression import Regression, token_weights

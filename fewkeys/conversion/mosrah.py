@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..progress import progress
+from ..utils.progress import progress
 from .distilling import distil_layers
 from .job import Job, Recipe
 from .regression import Regression, token_weights

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 
 _RIDGES = (1e-4, 1e-3, 1e-2, 0.04, 0.15, 0.6, 3.0)  # of each feature's own energy
 
@@ -16,7 +16,7 @@ class Regression:
 
     def add(self, features: Tensor, targets: Tensor, weights: Tensor | float = 1.0) -> None:
         """(..., m) and (..., n), at least twice. `weights` (..., 1) scale each token's error."""
-        x, y = ((part.to(wide(part.dtype)) * weights).flatten(0, -2) for part in (features, targets))
+        x, y = ((part.to(accumulation_dtype(part.dtype)) * weights).flatten(0, -2) for part in (features, targets))
         (gram, cross), other = self.halves
         self.halves = [other, (gram + x.T @ x, cross + x.T @ y)]
 
@@ -39,4 +39,4 @@ def _ridge_solution(gram: Tensor, cross: Tensor, ridge: float) -> Tensor:
 
 def token_weights(states: Tensor) -> Tensor:
     """(..., 1). The next norm divides an error by the size of its token's state, which varies a thousandfold."""
-    return states.to(wide(states.dtype)).square().mean(-1, keepdim=True).clamp(min=1e-12).rsqrt()
+    return states.to(accumulation_dtype(states.dtype)).square().mean(-1, keepdim=True).clamp(min=1e-12).rsqrt()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..evaluation.loss import perplexity, token_losses
-from ..progress import progress
+from ..utils.losses import perplexity, token_losses
+from ..utils.progress import progress
 
 
 @dataclass(frozen=True)

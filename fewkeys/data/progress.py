@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import datasets
 from tqdm.auto import tqdm
 
-from ..progress import progress as shared_progress
+from ..utils.progress import progress as shared_progress
 
 
 @contextmanager

@@ -10,13 +10,13 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
-from ..conversion.devices import checked_device, cpu_by_default
+from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
-from ..hub.source import config_of
-from ..pretrained import PRETRAINED_DEFAULTS, load_whole, tokenizer_for
-from ..progress import progress
 from ..registration import MODELS
+from ..utils.devices import checked_device, cpu_by_default
+from ..utils.loading import config_of, load_whole, tokenizer_for
+from ..utils.progress import progress
 from .facts import FACTS_PER_PASSAGE, Probe, plant
 from .figures import row
 from .measure import Measured, measure

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..utils.losses import perplexity
 from .facts import DEEPEST
-from .loss import perplexity
 from .measure import Measured
 
 N_POSITION_BINS, N_DEPTH_BINS = 8, 4

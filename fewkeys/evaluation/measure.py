@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..utils.losses import losses_at, thinned
 from .facts import Probe
-from .loss import losses_at, thinned
 from .timing import Timing, time_generation
 
 _NEW_TOKENS = 32

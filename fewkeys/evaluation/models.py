@@ -15,10 +15,10 @@ from transformers import (
 )
 
 from ..configuration.base import FewKeysConfig
+from ..configuration.pretrained import PRETRAINED_DEFAULTS, source_windows
 from ..conversion import obstacle_to_conversion
 from ..conversion.config import FAMILIES, converted_config, dense_config
 from ..conversion.weights import with_weights
-from ..pretrained import PRETRAINED_DEFAULTS, source_windows
 from ..stock.attention import stock_attention
 from ..stock.mask import stock_mask
 from ..stock.support import own_budget, stock_settings

@@ -13,7 +13,7 @@ from ..cache.base import FewKeysCache
 from ..cache.layer import CacheLayer
 from ..compat import CACHE_NAME, WholeAdapters
 from ..configuration.base import FewKeysConfig
-from ..hub.model import PortableModel
+from ..integrations.hub.model import PortableModel
 from ..ops.layout import Layout
 from .attention import Step, WindowAttention
 from .inputs import live_tokens

@@ -13,7 +13,7 @@ from ..cache.memory_sparse import IndexCache
 from ..cache.window import Keys
 from ..configuration.memory_sparse import MemorySparseConfig
 from ..ops.primitives import Primitives
-from ..ops.types import Ballot, Blocks, Partial, Span, Voters
+from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK
 from .attention import Attention, Step
 from .backbone import SparseModel
 from .causal_lm import FewKeysForCausalLM
@@ -47,8 +47,8 @@ def pick_keys(config: MemorySparseConfig, layer_idx: int, ops: Primitives, group
 
     def vote(voting: list[HeadGroup], lists: int | None) -> Tensor:
         widest = voting[-1]
-        voters = [Voters(g.q, g.seen.keys, g.span(), None if g is widest else g.seen.offset) for g in voting]
-        return widest.to_slots(ops.select(voters, Ballot(widest.span(recent), count, lists)))
+        voters = [ScoringHeads(g.q, g.seen.keys, g.span(), None if g is widest else g.seen.offset) for g in voting]
+        return widest.to_slots(ops.select(voters, TopK(widest.span(recent), count, lists)))
 
     if config.index_scope == "layer":
         return [vote(groups, lists=1)]

@@ -11,7 +11,7 @@ from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
 from ..ops.dispatch import Routes
 from ..ops.layout import assign_slots
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 from .attention import Step, WindowAttention
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
@@ -34,7 +34,7 @@ class MoSRAHAttention(nn.Module):
         layout, count, balanced = step.layout, self.config.num_selected_heads, self.config.routing == "balanced"
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
         local = self.local(x, residual, step)[0]  # first, so that a GPU is busy while the host works out the routes
-        logits = self.router(x).to(wide(x.dtype))
+        logits = self.router(x).to(accumulation_dtype(x.dtype))
         heads = (
             route_in_rounds(logits, count, layout, cache.open_round(layout)) if balanced else best_heads(logits, count)
         )

@@ -11,7 +11,7 @@ from ..cache.nsa import NSACache, NSALayer
 from ..configuration.nsa import FORCED_BLOCKS, NSAConfig
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
-from ..ops.types import Ballot, Blocks, Partial, Span, Voters, wide
+from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK, accumulation_dtype
 from .attention import Attention, Step
 from .backbone import SparseModel
 from .causal_lm import FewKeysForCausalLM
@@ -37,7 +37,7 @@ class Branches:
         return self.ops.band(q, self.summary_k, self.summaries[1], self.finished, skip)
 
     def compress_and_pick(self, q: Tensor) -> tuple[Partial, Tensor]:
-        compressed, voters = self.ops.voting_band(q, self.summary_k, self.summaries[1], self.finished)
+        compressed, voters = self.ops.scoring_band(q, self.summary_k, self.summaries[1], self.finished)
         return compressed, self.pick_by_query(voters)
 
     def select(self, q: Tensor, picks: Tensor) -> Partial:
@@ -46,7 +46,7 @@ class Branches:
     def slide(self, q: Tensor) -> Partial:
         return self.ops.band(q, self.k, self.v, self.layout.span(self.window))
 
-    def pick_by_query(self, voters: Voters) -> Tensor:
+    def pick_by_query(self, voters: ScoringHeads) -> Tensor:
         """The first block, the two newest, and the others whose summaries the group attends to most."""
 
         def split() -> tuple[Tensor, Span]:
@@ -56,22 +56,22 @@ class Branches:
             return torch.stack(forced, -1), Span(first + 1, newest - 1)
 
         forced, others = self.layout.once(("forced blocks", self.lag), split)
-        ballot = Ballot(others, self.budget - FORCED_BLOCKS, lists=self.k.shape[1], pool=self.block // self.run)
+        ballot = TopK(others, self.budget - FORCED_BLOCKS, lists=self.k.shape[1], pool=self.block // self.run)
         return _with(forced, self.ops.select([voters], ballot))
 
     def pick_by_key(self, u: Tensor, block_k: Tensor) -> Tensor:
         """The finished blocks that score best against u, and the query's own unfinished one."""
         finished, stop = self.layout.span(unit=self.block), self.layout.stop
         own = (stop // self.block).where(stop % self.block > 0, -1).int()[..., None]
-        voters = Voters(u.expand(*block_k.shape[:2], stop.shape[1], -1), block_k, finished)
-        return _with(own, self.ops.select([voters], Ballot(finished, self.budget, lists=None)))
+        voters = ScoringHeads(u.expand(*block_k.shape[:2], stop.shape[1], -1), block_k, finished)
+        return _with(own, self.ops.select([voters], TopK(finished, self.budget, lists=None)))
 
     def by_mass(self, q: Tensor, dense: bool = False) -> Tensor:
         """One softmax over the window, the selected older blocks, and the summaries of the rest if they are read."""
         covered = self.layout.n_slots <= self.window + self.budget * self.block
         if dense or (covered and not self.summary_k.requires_grad):  # in training, the key map must stay in the graph
             return self.ops.window(q, self.k, self.v, self.layout)
-        picks = self.pick_by_query(Voters(q, self.summary_k, self.finished))
+        picks = self.pick_by_query(ScoringHeads(q, self.summary_k, self.finished))
         if not self.read_summaries:
             return self.ops.merge([self.select(q, picks), self.slide(q)])
         rest = self.compress(q, skip=Blocks(picks, self.block // self.run))
@@ -121,7 +121,7 @@ class NSAAttention(Attention):
 
     def _gates(self, x: Tensor) -> Tensor:
         """Broadcastable to (3, B, H, T)."""
-        logits = self.branch_gate(x).to(wide(x.dtype))
+        logits = self.branch_gate(x).to(accumulation_dtype(x.dtype))
         if self.config.gate == "softmax":
             return logits.softmax(0).view(3, 1, 1, 1)
         return logits.sigmoid().unflatten(2, (-1, 3)).permute(3, 0, 2, 1)

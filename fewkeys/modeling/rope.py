@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..configuration.base import FewKeysConfig
 from ..ops.rotary import rotate
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 
 
 class Rotation(NamedTuple):
@@ -40,6 +40,6 @@ class Rope:
         frequencies = self.frequencies  # read once, since DataParallel's threads share this object
         if frequencies.device != positions.device:
             frequencies = self.frequencies = frequencies.to(positions.device)
-        angles = positions[:, None, :, None].to(wide(dtype)) * frequencies
+        angles = positions[:, None, :, None].to(accumulation_dtype(dtype)) * frequencies
         cos, sin = (angles.cos() * self.factor).to(dtype), (angles.sin() * self.factor).to(dtype)
         return Rotation(positions, torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))

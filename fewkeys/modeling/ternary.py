@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 from .layers import in_pieces
 
 _FLOOR = 1e-5
@@ -21,13 +21,13 @@ def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
 
 
 def _ternary(weight: Tensor) -> Tensor:
-    exact = weight.detach().to(wide(weight.dtype))
+    exact = weight.detach().to(accumulation_dtype(weight.dtype))
     scale = exact.abs().mean().clamp(min=_FLOOR)
     return ((exact / scale).round().clamp(-1, 1) * scale).to(weight.dtype)
 
 
 def _eight_bit(x: Tensor) -> Tensor:
-    exact = x.detach().to(wide(x.dtype))
+    exact = x.detach().to(accumulation_dtype(x.dtype))
     scale = 127 / exact.abs().amax(-1, keepdim=True).clamp(min=_FLOOR)
     return (exact * scale).round_().div_(scale).to(x.dtype)
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .llvm.support import LLVM_OBSTACLE
+from .cpu.support import LLVM_OBSTACLE
 from .tiled.attention import attend_tiled, attend_tiled_backward
 from .tiled.selection import select_tiled
-from .types import EMPTY, Ballot, Blocks, Partial, Reading, Span, Voters, wide
+from .types import EMPTY, AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK, accumulation_dtype
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _KERNEL_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -21,10 +21,12 @@ _LLVM_FROM_KEYS = 256  # a shorter input would wait longer for the compiler than
 
 
 class Backend(NamedTuple):
-    attend: Callable[[Tensor, Tensor, Tensor, Reading], Partial]
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionParams], Partial]
     # q, k, v, reading, the forward's result and its gradient -> the gradients of q, k and v
-    attend_backward: Callable[[Tensor, Tensor, Tensor, Reading, Partial, Partial], tuple[Tensor, Tensor, Tensor]]
-    select: Callable[[list[Voters], Ballot, float], Tensor]
+    attend_backward: Callable[
+        [Tensor, Tensor, Tensor, AttentionParams, Partial, Partial], tuple[Tensor, Tensor, Tensor]
+    ]
+    select: Callable[[list[ScoringHeads], TopK, float], Tensor]
 
 
 @functools.cache
@@ -32,12 +34,12 @@ def _load(name: str) -> Backend:
     if name == "tiled":
         return Backend(attend_tiled, attend_tiled_backward, select_tiled)
     if name == "llvm":
-        from .llvm.attention import attend_llvm, attend_llvm_backward
-        from .llvm.selection import select_llvm
+        from .cpu.attention import attend_llvm, attend_llvm_backward
+        from .cpu.selection import select_llvm
 
         return Backend(attend_llvm, attend_llvm_backward, select_llvm)
-    from .kernels.attention import attend_triton, attend_triton_backward
-    from .kernels.selection import select_triton
+    from .triton.attention import attend_triton, attend_triton_backward
+    from .triton.selection import select_triton
 
     return Backend(attend_triton, attend_triton_backward, select_triton)
 
@@ -55,7 +57,7 @@ def _obstacle(name: str, q: Tensor, dropout: float) -> str | None:
     if name == "llvm":
         return LLVM_OBSTACLE if q.is_cpu else f"the kernels need CPU tensors, and these are on {q.device}"
     if not q.is_cuda:
-        from .kernels.launch import INTERPRETED
+        from .triton.launch import INTERPRETED
 
         return None if INTERPRETED else f"the kernels need CUDA tensors, and these are on {q.device}"
     return None
@@ -76,7 +78,9 @@ class _Attend(torch.autograd.Function):
     """Saves the output and log-sum-exp; the backward recomputes the scores from them."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, reading: Reading, backend: Backend) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, backend: Backend
+    ) -> tuple[Tensor, Tensor]:
         out, lse = backend.attend(q, k, v, reading)
         # Saved rather than kept on ctx, so that gradient checkpointing frees the lists too.
         lists = [None if blocks is None else blocks.ids for blocks in (reading.only, reading.skip)]
@@ -116,21 +120,23 @@ def _attend_flat(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     blocks = None if ids is None else Blocks(ids, size)
-    reading = Reading(Span(lo, hi, width=width), scale, only=None if skips else blocks, skip=blocks if skips else None)
+    reading = AttentionParams(
+        Span(lo, hi, width=width), scale, only=None if skips else blocks, skip=blocks if skips else None
+    )
     out, lse = _load(backend).attend(q, k, v, reading)
     return out.contiguous(), lse.contiguous()
 
 
 def _attend_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=accumulation_dtype(q.dtype))
 
 
 def _keeping_dots_flat(
     q: Tensor, k: Tensor, v: Tensor, lo: Tensor, hi: Tensor, width: int, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from .kernels.attention import attend_keeping_dots
+    from .triton.attention import attend_keeping_dots
 
-    return attend_keeping_dots(q, k, v, Reading(Span(lo, hi, width=width), scale))
+    return attend_keeping_dots(q, k, v, AttentionParams(Span(lo, hi, width=width), scale))
 
 
 def _keeping_dots_shapes(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,8 +156,8 @@ def _select_flat(
     backend: str,
 ) -> Tensor:
     groups: Any = (flat_voters[n : n + 7] for n in range(0, len(flat_voters), 7))
-    voters = [Voters(q, k, Span(first, stop), *rest) for q, k, first, stop, *rest in groups]
-    return _load(backend).select(voters, Ballot(Span(lo, hi, width=width), count, lists, pool), scale)
+    voters = [ScoringHeads(q, k, Span(first, stop), *rest) for q, k, first, stop, *rest in groups]
+    return _load(backend).select(voters, TopK(Span(lo, hi, width=width), count, lists, pool), scale)
 
 
 def _select_shapes(
@@ -178,12 +184,12 @@ _SELECT = _operators("select", _select_flat, _select_shapes)
 
 
 @torch.compiler.disable
-def _attend_with_grad(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+def _attend_with_grad(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
     seed = int(torch.randint(2**62, ())) if reading.dropout else 0
     return Partial(*_Attend.apply(q, k, v, reading._replace(seed=seed), _load(backend)))
 
 
-def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
     if reading.dropout or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
         return _attend_with_grad(backend, q, k, v, reading)
     if not torch.compiler.is_compiling():
@@ -194,14 +200,14 @@ def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, reading: Readin
     return Partial(*_ATTEND[backend == "triton"](*flat))
 
 
-def attend_for_a_vote(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float) -> tuple[Partial, Tensor]:
+def attend_with_dots(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float) -> tuple[Partial, Tensor]:
     """A band on the Triton kernels, without gradients, and its dot products."""
     attend = _KEEPING_DOTS if torch.compiler.is_compiling() else _keeping_dots_flat
     out, lse, dots = attend(q, k, v, span.lo, span.hi, span.width, scale)
     return Partial(out.transpose(1, 2), lse.transpose(1, 2)), dots
 
 
-def select_sparse(backend: str, voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def select_sparse(backend: str, voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     if not torch.compiler.is_compiling():
         return _load(backend).select(voters, ballot, scale)
     flat = [x for q, k, span, *rest in voters for x in (q, k, span.lo, span.hi, *rest)]

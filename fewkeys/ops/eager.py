@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .types import EMPTY, Ballot, Blocks, Partial, Reading, Voters, wide
+from .types import EMPTY, AttentionParams, Blocks, Partial, ScoringHeads, TopK, accumulation_dtype
 
 
 def _per_head(x: Tensor, heads: int) -> Tensor:
@@ -12,7 +12,7 @@ def _per_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _logits(q: Tensor, k: Tensor, scale: float) -> Tensor:
-    return (q @ _per_head(k, q.shape[1]).mT).to(wide(q.dtype)) * scale
+    return (q @ _per_head(k, q.shape[1]).mT).to(accumulation_dtype(q.dtype)) * scale
 
 
 def _listed(blocks: Blocks, keys: Tensor, heads: int) -> Tensor:
@@ -22,7 +22,7 @@ def _listed(blocks: Blocks, keys: Tensor, heads: int) -> Tensor:
     return _per_head(flags[..., keys // blocks.size], heads)
 
 
-def attend_eager(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+def attend_eager(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
     heads, keys = q.shape[1], torch.arange(k.shape[2], device=q.device)
     visible = reading.span.covers(keys)
     if reading.only is not None:
@@ -34,7 +34,7 @@ def attend_eager(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
     return Partial(weights.to(v.dtype) @ _per_head(v, heads), logits.logsumexp(-1))
 
 
-def select_eager(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def select_eager(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     n_candidates = voters[-1].k.shape[2] // ballot.pool
     places = torch.arange(n_candidates * ballot.pool, device=voters[-1].k.device)
     votes = []

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import attend_for_a_vote, attend_sparse, resolve_backend, select_sparse
+from .backends import attend_sparse, attend_with_dots, resolve_backend, select_sparse
 from .eager import attend_eager, select_eager
 from .layout import Layout
-from .types import Ballot, Blocks, Partial, Reading, Span, Voters
+from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
@@ -33,20 +33,20 @@ class Primitives:
 
     def band(self, q: Tensor, k: Tensor, v: Tensor, span: Span, skip: Blocks | None = None) -> Partial:
         """Attention over each query's span, leaving out the `skip` blocks."""
-        return self._attend(q, k, v, Reading(span, self.scale, skip=skip, dropout=self.dropout))
+        return self._attend(q, k, v, AttentionParams(span, self.scale, skip=skip, dropout=self.dropout))
 
-    def voting_band(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> tuple[Partial, Voters]:
+    def scoring_band(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> tuple[Partial, ScoringHeads]:
         """A band, and its heads as voters on the same keys, which reuse what the band has worked out."""
         dots = None
         if self.backend == "triton" and q.shape[2] == 1 and not torch.is_grad_enabled():
-            result, dots = attend_for_a_vote(q, k, v, span, self.scale)
+            result, dots = attend_with_dots(q, k, v, span, self.scale)
         else:
             result = self.band(q, k, v, span)
-        return result, Voters(q, k, span, lse=result.lse, dots=dots)
+        return result, ScoringHeads(q, k, span, lse=result.lse, dots=dots)
 
     def blocks(self, q: Tensor, k: Tensor, v: Tensor, span: Span, blocks: Blocks) -> Partial:
         """Attention over the keys of the listed blocks that lie in each query's span."""
-        return self._attend(q, k, v, Reading(span, self.scale, only=blocks, dropout=self.dropout))
+        return self._attend(q, k, v, AttentionParams(span, self.scale, only=blocks, dropout=self.dropout))
 
     def window(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None = None, sinks: int = 0
@@ -62,7 +62,7 @@ class Primitives:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
         return self.band(q, k, v, span).out
 
-    def select(self, voters: list[Voters], ballot: Ballot) -> Tensor:
+    def select(self, voters: list[ScoringHeads], ballot: TopK) -> Tensor:
         """(B, lists, T, n <= count): the best candidates in no set order, ties to the earlier, -1 where too few."""
         q, k = voters[-1].q, voters[-1].k
         n_candidates = k.shape[2] // ballot.pool
@@ -79,7 +79,7 @@ class Primitives:
     def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""
         if self.backend == "triton" and not torch.compiler.is_compiling():  # a compiler fuses the lines below itself
-            from .kernels.mix import mix_triton
+            from .triton.mix import mix_triton
 
             return mix_triton(list(outputs), weights)
         weights = weights.to(outputs[0].dtype)[..., None]
@@ -94,7 +94,7 @@ class Primitives:
             return parts[0].out
         return self.mix([part.out for part in parts], torch.stack([part.lse for part in parts]).softmax(0))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
         with _without_autocast(q):
             if self.backend == "eager":
                 return attend_eager(q, k, v, reading)

@@ -10,7 +10,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
     """x is (B, H, T, D). The others are (B or 1, 1, T, D), and the first half of `sin` is negated."""
     may_fuse = (x.is_cuda or backend == "triton") and not torch.compiler.is_compiling()
     if may_fuse and resolve_backend(backend, x, 0.0, x.shape[2]) == "triton":
-        from .kernels.rotary import rotate_triton
+        from .triton.rotary import rotate_triton
 
         return rotate_triton(x, cos, sin)
     first, second = x.transpose(1, 2).chunk(2, -1)  # joined token-major, as the projections leave it

@@ -16,7 +16,7 @@ EMPTY = -1e30
 Result = TypeVar("Result")
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of softmax statistics."""
     return torch.promote_types(dtype, torch.float32)
 
@@ -75,7 +75,7 @@ class Partial(NamedTuple):
     lse: Tensor  # (B, H, T)
 
 
-class Reading(NamedTuple):
+class AttentionParams(NamedTuple):
     """Everything about an attention call but its queries, keys and values."""
 
     span: Span
@@ -86,7 +86,7 @@ class Reading(NamedTuple):
     seed: int = 0
 
 
-class Voters(NamedTuple):
+class ScoringHeads(NamedTuple):
     """Query heads that score keys for a selection."""
 
     q: Tensor
@@ -97,7 +97,7 @@ class Voters(NamedTuple):
     dots: Tensor | None = None  # (B, T, H, N): q . k likewise, given only along with `lse`
 
 
-class Ballot(NamedTuple):
+class TopK(NamedTuple):
     """What a selection picks among, and how it scores."""
 
     candidates: Span  # in units of `pool` keys; each is seen by the last of the voters

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from ..configuration.pretrained import real_window
 from ..ops.layout import Layout, document_starts
 from ..ops.types import Memo, Span
-from ..pretrained import real_window
 from .support import refusal
 
 _ALL = slice(None)

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..configuration.base import FewKeysConfig
-from ..pretrained import PRETRAINED_DEFAULTS, pretrained_config, source_windows, warn_if_all_sliding
+from ..configuration.pretrained import PRETRAINED_DEFAULTS, pretrained_config, source_windows, warn_if_all_sliding
 
 # The settings that need no new weights and no cache of our own.
 _SETTINGS = {

@@ -10,10 +10,9 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, default_data_collator, set_seed
 
 from ..configuration.base import FewKeysConfig, SparseConfig
-from ..hub.output import Output
-from ..hub.source import config_of
-from ..pretrained import load_whole, tokenizer_for
-from ..routing_log import log_routing
+from ..integrations.hub.output import Output
+from ..integrations.routing_log import log_routing
+from ..utils.loading import config_of, load_whole, tokenizer_for
 from . import resuming
 from .arguments import keeps_checkpoints, training_arguments
 from .rows import as_dataset, check_apart, split_rows

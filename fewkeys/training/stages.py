@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from ..hub.output import Output
-from ..pretrained import load_whole
+from ..integrations.hub.output import Output
+from ..utils.loading import load_whole
 from . import resuming
 from .trainer import LanguageModelTrainer, diverged
 

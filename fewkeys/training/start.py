@@ -9,12 +9,12 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig
+from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config
 from ..data.tokens import check_vocabulary
-from ..hub.source import config_of
-from ..pretrained import PRETRAINED_DEFAULTS, load_whole
 from ..registration import MODELS
+from ..utils.loading import config_of, load_whole
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 

@@ -8,8 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..configuration.base import FewKeysConfig
 from ..conversion.config import FAMILIES
-from ..hub.source import config_of
-from ..pretrained import load_tokenizer, load_whole
+from ..utils.loading import config_of, load_tokenizer, load_whole
 
 
 def check_teacher(teacher: Any, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:

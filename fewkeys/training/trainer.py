@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from ..modeling.inputs import IGNORED
-from .distillation import distillation_loss
+from ..utils.distillation import distillation_loss
 
 _QUIET_SLOTS_RATE = 0.1  # slots that were added to a pretrained model start so far from use that its own rate is lost
 _QUIET_SLOTS_EPSILON = 1e-20  # their gradients are as small as their share, and Adam's usual 1e-8 would drown them

@@ -20,9 +20,9 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 import fewkeys
+from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS, pretrained_config
 from fewkeys.ops.layout import Layout
 from fewkeys.ops.primitives import Primitives
-from fewkeys.pretrained import PRETRAINED_DEFAULTS, pretrained_config
 
 from .autotuning import quick_autotuning
 from .budgets import BUDGETS

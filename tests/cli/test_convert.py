@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fewkeys
-from fewkeys.hub import folder
+from fewkeys.integrations.hub import folder
 from tests.stock.families import TOKENS
 
 

@@ -15,7 +15,7 @@ import fewkeys
 from fewkeys.cli import main
 from fewkeys.cli.options import file_text
 from fewkeys.evaluation import timing
-from fewkeys.pretrained import load_whole
+from fewkeys.utils.loading import load_whole
 from tests.stock.families import BUDGETS, TOKENS, sparse_model, tiny_model
 
 BOS = 1

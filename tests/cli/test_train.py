@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from fewkeys.hub.output import Output
+from fewkeys.integrations.hub.output import Output
 
 DATA = "--data text.txt --length 16 --per_device_train_batch_size 4"
 NEW = "--tokenizer llama --set hidden_size=32 --set num_hidden_layers=1 --set num_attention_heads=2"

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fewkeys.conversion.lessons import with_jumps, with_repeats
 from fewkeys.conversion.regression import Regression
-from fewkeys.training import distillation
-from fewkeys.training.distillation import distillation_loss
+from fewkeys.utils import distillation
+from fewkeys.utils.distillation import distillation_loss
 
 
 @pytest.fixture(autouse=True)

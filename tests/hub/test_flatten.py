@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from transformers.dynamic_module_utils import check_imports
 
-from fewkeys.hub.flatten import flatten
+from fewkeys.integrations.hub.flatten import flatten
 
 SOURCES = {
     "modeling/model.py": """

@@ -133,4 +133,4 @@ def test_the_base_model_and_its_licence_survive(licence, repo, hub, full, bare, 
 
 @pytest.mark.parametrize("path", ["runs/first", "/home/someone/runs/first"])
 def test_a_folder_that_has_gone_is_not_taken_for_a_hub_id(path, full):
-    assert full.run("result = fewkeys.hub.origin.source_metadata(path)", path=path) == {}
+    assert full.run("result = fewkeys.integrations.hub.origin.source_metadata(path)", path=path) == {}

@@ -126,7 +126,7 @@ def test_a_checkpoints_copy_and_the_package_share_a_process(name, both, tmp_path
 @every_mechanism
 @pytest.mark.parametrize(
     ("backend", "folder"),
-    [pytest.param("triton", "kernels", marks=needs_triton), pytest.param("llvm", "llvm", marks=needs_llvm)],
+    [pytest.param("triton", "triton", marks=needs_triton), pytest.param("llvm", "cpu", marks=needs_llvm)],
 )
 def test_a_checkpoints_kernels_run(name, backend, folder, both):
     code = """

@@ -11,13 +11,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fewkeys.ops.kernels import launch
-from fewkeys.ops.kernels.attention import attend_triton, attend_triton_backward
-from fewkeys.ops.kernels.mix import mix_triton
-from fewkeys.ops.kernels.rotary import rotate_triton
-from fewkeys.ops.kernels.selection import select_triton
-from fewkeys.ops.kernels.sift import sift
-from fewkeys.ops.types import Ballot, Blocks, Partial, Reading, Span, Voters
+from fewkeys.ops.triton import launch
+from fewkeys.ops.triton.attention import attend_triton, attend_triton_backward
+from fewkeys.ops.triton.mix import mix_triton
+from fewkeys.ops.triton.rotary import rotate_triton
+from fewkeys.ops.triton.selection import select_triton
+from fewkeys.ops.triton.sift import sift
+from fewkeys.ops.types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
 
 
 class AbsentGPU:
@@ -31,14 +31,14 @@ def call_every_kernel(head_size):
     span = Span(torch.zeros(1, 1), torch.arange(1, 4097)[None])
     ids = torch.zeros(1, 2, 4096, 16, dtype=torch.int32)
     for blocks in (None, Blocks(ids[..., :4], 64), Blocks(ids, 1)):
-        reading = Reading(span, 1.0, only=blocks)
+        reading = AttentionParams(span, 1.0, only=blocks)
         result = attend_triton(q, k, k, reading)
         attend_triton_backward(q, k, k, reading, result, result)
-    attend_triton(q[:, :, :1], k, k, Reading(span.part(slice(1), slice(1)), 1.0, skip=Blocks(ids[:, :, :1], 4)))
-    select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 13, lists=2, pool=4), 1.0)
-    select_triton([Voters(q, k, span, lse=result.lse)], Ballot(span, 16, lists=1), 1.0)
-    step = Voters(q[:, :, :1], k, span.part(slice(1), slice(1)))
-    select_triton([step._replace(offset=ids[0, 0, :1, :1]), step], Ballot(step.span, 16, lists=1), 1.0)
+    attend_triton(q[:, :, :1], k, k, AttentionParams(span.part(slice(1), slice(1)), 1.0, skip=Blocks(ids[:, :, :1], 4)))
+    select_triton([ScoringHeads(q, k, span, lse=result.lse)], TopK(span, 13, lists=2, pool=4), 1.0)
+    select_triton([ScoringHeads(q, k, span, lse=result.lse)], TopK(span, 16, lists=1), 1.0)
+    step = ScoringHeads(q[:, :, :1], k, span.part(slice(1), slice(1)))
+    select_triton([step._replace(offset=ids[0, 0, :1, :1]), step], TopK(step.span, 16, lists=1), 1.0)
     sift(q, k, span, q.new_empty(1, 8, 4096, 128, dtype=torch.int32))
     rotate_triton(q, k[:, :1], k[:, :1])
     mix_triton([q, q], torch.ones(2, 1, 1, 1))
@@ -49,7 +49,9 @@ def call_the_largest_tiles():
     q, k = torch.zeros(1, 32, 64, 256), torch.zeros(1, 1, 64, 256)
     skip = Blocks(torch.zeros(1, 1, 64, 1, dtype=torch.int32), 1)
     result = Partial(q, q[..., 0])
-    attend_triton_backward(q, k, k, Reading(Span(torch.zeros(1, 1), torch.ones(1, 64)), 1.0, skip=skip), result, result)
+    attend_triton_backward(
+        q, k, k, AttentionParams(Span(torch.zeros(1, 1), torch.ones(1, 64)), 1.0, skip=skip), result, result
+    )
 
 
 def main(capability, shared_memory, head_size):

@@ -14,7 +14,7 @@ from triton.runtime.interpreter import (
     interpreter_builder,
 )
 
-from fewkeys.ops.kernels import launch
+from fewkeys.ops.triton import launch
 
 HOPPER, CONSUMER = launch.Device(132, 227 * 1024), launch.Device(132, 99 * 1024)
 _APART = 2**48  # bytes between made-up addresses

@@ -68,7 +68,7 @@ def results(backend, call, shape, dtype, device):
 def small_lists_are_gathered(monkeypatch):
     """At these sizes the Triton back end would read every list under a mask. Now it does so for "most of a window"."""
     if HAS_TRITON:
-        rule = "fewkeys.ops.kernels.attention._masking_is_cheaper"
+        rule = "fewkeys.ops.triton.attention._masking_is_cheaper"
         monkeypatch.setattr(rule, lambda q, k, span, blocks, _: q.shape[2] >= 16 and span.width <= blocks.ids.shape[3])
 
 
@@ -88,8 +88,8 @@ def test_matches_eager(backend, where, call, shape):
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize(("call", "masked"), [("blocks of 12, one list", True), ("blocks of 16", False)])
 def test_work_in_pieces_matches_eager(backend, where, call, masked, monkeypatch):
-    monkeypatch.setattr("fewkeys.ops.kernels.attention._masking_is_cheaper", lambda *_: masked)
-    monkeypatch.setattr("fewkeys.ops.kernels.launch.SCRATCH_BYTES", 400 if masked else 2**14)
+    monkeypatch.setattr("fewkeys.ops.triton.attention._masking_is_cheaper", lambda *_: masked)
+    monkeypatch.setattr("fewkeys.ops.triton.launch.SCRATCH_BYTES", 400 if masked else 2**14)
     shape = Shape(queries=40, past=45, kv_heads=1, ragged=True)
     expected = results("eager", CALLS[call], shape, torch.float64, where)
     torch.testing.assert_close(

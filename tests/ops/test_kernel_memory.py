@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fewkeys.ops.primitives import Primitives
-from fewkeys.ops.types import EMPTY, Ballot, Blocks, Span, Voters
+from fewkeys.ops.types import EMPTY, Blocks, ScoringHeads, Span, TopK
 
 from .conftest import KERNEL_DEVICE
 from .problems import Shape, make_lists, make_tensors
@@ -16,7 +16,7 @@ from .problems import Shape, make_lists, make_tensors
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="hooks into the interpreter")]
 
-from fewkeys.ops.kernels import attention, launch, selection  # noqa: E402
+from fewkeys.ops.triton import attention, launch, selection  # noqa: E402
 
 from .interpreting import CONSUMER, HOPPER, MemoryCheck  # noqa: E402
 
@@ -87,15 +87,15 @@ def test_selection(way, draw, dtype, monkeypatch):
         k = k[:, :, torch.arange(n_keys) % draw.choice([n_keys, 64, 29, 1])]
     candidates = Span(-(-span.lo // pool), span.hi // pool, width=span.width // pool + 1)
     lists = None if by_head else 1 if way == "two voters" else draw.choice([shape.kv_heads, 1])
-    ballot, offset = Ballot(candidates, draw.randint(1, 20), lists, pool), torch.tensor([[20], [7]])
+    ballot, offset = TopK(candidates, draw.randint(1, 20), lists, pool), torch.tensor([[20], [7]])
     window = Span((span.lo - offset).clamp(min=0), (span.hi - offset).clamp(max=n_keys - 20))
 
     @torch.no_grad()
     def picks(backend, dtype):
         ops, inputs = Primitives(backend, q.to(dtype)), [x.to(dtype) for x in (q, k, v)]
-        voters = [ops.voting_band(*inputs, span)[1] if way == "pooled" else Voters(*inputs[:2], span)]
+        voters = [ops.scoring_band(*inputs, span)[1] if way == "pooled" else ScoringHeads(*inputs[:2], span)]
         if way == "two voters":
-            voters.insert(0, Voters(inputs[0], inputs[2][:, :, 20:], window, offset))
+            voters.insert(0, ScoringHeads(inputs[0], inputs[2][:, :, 20:], window, offset))
         return ops.select(voters, ballot).sort().values
 
     monkeypatch.setattr(selection, "_is_worth_sifting", lambda *_: way == "sifted")

@@ -20,6 +20,6 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory, head_size):
     run = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     needs = json.loads(run.stdout)
-    sources = "".join(path.read_text() for path in (ROOT / "fewkeys/ops/kernels").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "fewkeys/ops/triton").glob("*.py"))
     assert needs.keys() == set(re.findall(r"def (_\w+_kernel)\(", sources))
     assert max(needs.values()) <= shared_memory, needs

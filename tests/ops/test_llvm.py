@@ -11,7 +11,7 @@ import torch
 
 from fewkeys.ops import backends
 from fewkeys.ops.primitives import Primitives
-from fewkeys.ops.types import Ballot, Blocks, Span, Voters
+from fewkeys.ops.types import Blocks, ScoringHeads, Span, TopK
 
 from .conftest import needs_llvm
 from .problems import Shape, make_layout, make_tensors
@@ -30,8 +30,8 @@ def threads():
 def picks(backend, dtype, lists, count):
     layout = make_layout(LONG, "cpu")
     q, k, _ = (x.to(dtype) for x in make_tensors(LONG, layout.n_slots, "cpu"))
-    ballot = Ballot(layout.span(skip=3), count, lists)
-    return Primitives(backend, q).select([Voters(q, k, layout.span())], ballot).sort().values
+    ballot = TopK(layout.span(skip=3), count, lists)
+    return Primitives(backend, q).select([ScoringHeads(q, k, layout.span())], ballot).sort().values
 
 
 @pytest.mark.parametrize("n_threads", [1, 3])
@@ -75,14 +75,14 @@ def test_a_broken_key_shows_in_the_output_and_picks_stay_in_range(lists, bad):
     k[:, :, 100] = bad
     ops = Primitives("llvm", q)
     assert ops.band(q, k, v, span).out.isnan().all()
-    assert span.covers(ops.select([Voters(q, k, span)], Ballot(span, 9, lists))).all()
+    assert span.covers(ops.select([ScoringHeads(q, k, span)], TopK(span, 9, lists))).all()
 
 
 def test_any_strides_give_the_same_result():
     span, inputs = make_layout(Shape(), "cpu").span(), [x.float() for x in make_tensors(Shape(), 70, "cpu")]
     ops, found = Primitives("llvm", inputs[0]), []
     for q, k, v in (inputs, [x.mT.contiguous().mT for x in inputs]):
-        found.append([*ops.band(q, k, v, span), ops.select([Voters(q, k, span)], Ballot(span, 9, 1))])
+        found.append([*ops.band(q, k, v, span), ops.select([ScoringHeads(q, k, span)], TopK(span, 9, 1))])
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, Llama
 import fewkeys
 from fewkeys.ops.layout import Layout
 from fewkeys.ops.primitives import Primitives
-from fewkeys.ops.types import Ballot, Blocks, Voters
+from fewkeys.ops.types import Blocks, ScoringHeads, TopK
 
 from .conftest import needs_triton
 
@@ -27,7 +27,7 @@ def relative_error(actual, expected):
 def sparse_results(backend, q, k, v, d_out, layout, picks=None):
     """Picks, then each kind of attention's output and gradients."""
     ops, inputs = Primitives(backend, q), [x.detach().requires_grad_() for x in (q, k, v)]
-    own = ops.select([Voters(q, k, layout.span())], Ballot(layout.span(unit=64), 16, lists=k.shape[1], pool=64))
+    own = ops.select([ScoringHeads(q, k, layout.span())], TopK(layout.span(unit=64), 16, lists=k.shape[1], pool=64))
     picks, results = own if picks is None else picks, []
     for call in (
         lambda: ops.band(*inputs, layout.span(300)),
@@ -43,7 +43,7 @@ def sparse_results(backend, q, k, v, d_out, layout, picks=None):
 def test_the_last_row_is_right_at_offsets_past_2_to_the_31(monkeypatch):
     if torch.cuda.get_device_properties().total_memory < 70e9:
         pytest.skip("needs an 80 GB card")
-    rule = "fewkeys.ops.kernels.attention._masking_is_cheaper"
+    rule = "fewkeys.ops.triton.attention._masking_is_cheaper"
     monkeypatch.setattr(rule, lambda q, k, span, *_: span.width == 300)  # so that each kernel has its turn
     torch.manual_seed(0)
     rows, length = 257, 4096  # the last row's queries begin at element 2 ** 31
@@ -55,9 +55,9 @@ def test_the_last_row_is_right_at_offsets_past_2_to_the_31(monkeypatch):
     last = [x[-1:].double() for x in (q, k, v, d_out)]
     exact_picks, exact = sparse_results("eager", *last, layout, picks[-1:])
     assert (picks[-1:].sort().values == exact_picks.sort().values).all(3).float().mean() > 0.999
-    span, ballot = layout.span(), Ballot(layout.span(), 4, lists=None)
-    sifted = Primitives("triton", q).select([Voters(q, k, span)], ballot)[-1:]
-    exact_picks = Primitives("eager", last[0]).select([Voters(*last[:2], span)], ballot)
+    span, ballot = layout.span(), TopK(layout.span(), 4, lists=None)
+    sifted = Primitives("triton", q).select([ScoringHeads(q, k, span)], ballot)[-1:]
+    exact_picks = Primitives("eager", last[0]).select([ScoringHeads(*last[:2], span)], ballot)
     assert (sifted.sort().values == exact_picks.sort().values).all(3).float().mean() > 0.999
     for actual, expected in zip(ours, exact, strict=True):
         assert relative_error(actual, expected) < 2**-7  # bfloat16's spacing

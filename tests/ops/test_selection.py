@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fewkeys.ops.primitives import Primitives
 from fewkeys.ops.tiled.selection import top_positions
-from fewkeys.ops.types import Ballot, Span, Voters
+from fewkeys.ops.types import ScoringHeads, Span, TopK
 
 from .conftest import needs_triton
 from .problems import Shape, make_layout, make_tensors
@@ -37,8 +37,8 @@ def test_matches_eager(backend, where, shape, lists, pool):
     shape = SHAPES[shape]
     layout = make_layout(shape, where, alignment=pool)
     q, k, _ = make_tensors(shape, layout.n_slots, where)
-    ballot = Ballot(layout.span(skip=3, unit=pool), 6, {"head": None, "layer": 1, "group": shape.kv_heads}[lists], pool)
-    assert_same_picks(backend, [Voters(q, k, layout.span())], ballot)
+    ballot = TopK(layout.span(skip=3, unit=pool), 6, {"head": None, "layer": 1, "group": shape.kv_heads}[lists], pool)
+    assert_same_picks(backend, [ScoringHeads(q, k, layout.span())], ballot)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -48,7 +48,7 @@ def test_ties_go_to_the_earlier_key(backend, where, shape, lists):
     q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
     three_kinds = k[:, :, torch.arange(k.shape[2]) % 3]
     for keys in (three_kinds if lists is None else k * 0, k * 0):
-        assert_same_picks(backend, [Voters(q, keys, layout.span())], Ballot(layout.span(), 7, lists))
+        assert_same_picks(backend, [ScoringHeads(q, keys, layout.span())], TopK(layout.span(), 7, lists))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -57,28 +57,28 @@ def test_windowed_heads_vote_from_their_own_storage(backend, where, shape):
     q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
     local_q, local_k, _ = make_tensors(SHAPES[shape], 40, where, seed=1)
     offset, window = layout.stop[:, -1:] - 40, layout.span(20)
-    local = Voters(local_q, local_k, Span((window.lo - offset).clamp(min=0), window.hi - offset), offset)
-    assert_same_picks(backend, [local, Voters(q, k, layout.span())], Ballot(layout.span(skip=2), 9, lists=1))
+    local = ScoringHeads(local_q, local_k, Span((window.lo - offset).clamp(min=0), window.hi - offset), offset)
+    assert_same_picks(backend, [local, ScoringHeads(q, k, layout.span())], TopK(layout.span(skip=2), 9, lists=1))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_candidates_in_a_window(backend, where, shape):
     layout = make_layout(SHAPES[shape], where)
     q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
-    assert_same_picks(backend, [Voters(q, k, layout.span(25))], Ballot(layout.span(25, skip=2), 5, lists=None))
+    assert_same_picks(backend, [ScoringHeads(q, k, layout.span(25))], TopK(layout.span(25, skip=2), 5, lists=None))
 
 
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("keys", ["distinct", "in pairs", "all equal"])
 def test_long_spans_are_sifted(backend, where, keys, monkeypatch):
     """Only where ties crowd the threshold are the scores stored after all."""
-    from fewkeys.ops.kernels import selection
+    from fewkeys.ops.triton import selection
 
     if where == "cpu":
         shape, count, dtype = Shape(queries=3, past=330, kv_heads=1, group=2, ragged=True), 5, torch.float32
     else:
         shape, count, dtype = Shape(queries=700, past=9000, head_size=128, ragged=True), 100, torch.bfloat16
-        monkeypatch.setattr("fewkeys.ops.kernels.launch.SCRATCH_BYTES", 2**23)
+        monkeypatch.setattr("fewkeys.ops.triton.launch.SCRATCH_BYTES", 2**23)
     monkeypatch.setattr(selection, "_is_worth_sifting", lambda *_: True)
     if keys != "all equal":
         monkeypatch.delattr(selection, "_select_by_scores")
@@ -86,7 +86,7 @@ def test_long_spans_are_sifted(backend, where, keys, monkeypatch):
     q, k, _ = make_tensors(shape, layout.n_slots, where)
     k = {"distinct": k, "in pairs": k[:, :, torch.arange(k.shape[2]) // 2], "all equal": k * 0}[keys]
     for span in (layout.span(skip=2), layout.span(count + 2, skip=3))[: 2 if keys == "distinct" else 1]:
-        assert_same_picks(backend, [Voters(q, k, layout.span())], Ballot(span, count, lists=None), dtype)
+        assert_same_picks(backend, [ScoringHeads(q, k, layout.span())], TopK(span, count, lists=None), dtype)
 
 
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=needs_triton)])
@@ -95,17 +95,17 @@ def test_long_spans_are_sifted(backend, where, keys, monkeypatch):
 def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
     backend, where, keys, queries, lists, count, monkeypatch
 ):
-    monkeypatch.setattr("fewkeys.ops.kernels.selection._is_captured", lambda _: True)
+    monkeypatch.setattr("fewkeys.ops.triton.selection._is_captured", lambda _: True)
     for module in ("selection", "top"):
-        monkeypatch.setattr(f"fewkeys.ops.kernels.{module}.MAX_WIDTH", 128)
+        monkeypatch.setattr(f"fewkeys.ops.triton.{module}.MAX_WIDTH", 128)
     shape = Shape(queries=queries, past=520, kv_heads=1, group=2, ragged=True)
     layout = make_layout(shape, where)
     q, k, _ = make_tensors(shape, layout.n_slots, where)
-    voters = [Voters(q, k * (keys == "distinct"), layout.span())]
+    voters = [ScoringHeads(q, k * (keys == "distinct"), layout.span())]
     whole = layout.span(skip=2)
     too_few = Span(whole.lo.maximum(whole.hi - count // 2), whole.hi)
     for span in (whole, layout.span(300, skip=2), too_few)[: 3 if keys == "distinct" else 1]:
-        assert_same_picks(backend, voters, Ballot(span, count, lists))
+        assert_same_picks(backend, voters, TopK(span, count, lists))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -113,10 +113,10 @@ def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
 def test_a_band_votes_with_what_it_has_worked_out(backend, where, shape):
     layout = make_layout(SHAPES[shape], where, alignment=4)
     q, k, v = (x.float() for x in make_tensors(SHAPES[shape], layout.n_slots, where))
-    ops, span, ballot = Primitives(backend, q), layout.span(), Ballot(layout.span(unit=4), 6, k.shape[1], pool=4)
-    result, voters = ops.voting_band(q, k, v, span)
+    ops, span, ballot = Primitives(backend, q), layout.span(), TopK(layout.span(unit=4), 6, k.shape[1], pool=4)
+    result, voters = ops.scoring_band(q, k, v, span)
     torch.testing.assert_close(result, Primitives("eager", q).band(q, k, v, span))
-    assert torch.equal(ops.select([voters], ballot).sort().values, picked("eager", [Voters(q, k, span)], ballot))
+    assert torch.equal(ops.select([voters], ballot).sort().values, picked("eager", [ScoringHeads(q, k, span)], ballot))
 
 
 @settings(max_examples=60)

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache, LlavaConfig
 
 import fewkeys
-from fewkeys.pretrained import PRETRAINED_DEFAULTS
+from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS
 from tests.stock.families import (
     BUDGETS,
     LEFT_PADDED,

@@ -1,6 +1,6 @@
 import pytest
 
-from fewkeys.pretrained import PRETRAINED_DEFAULTS, pretrained_config
+from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS, pretrained_config
 from fewkeys.training.run import _length
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..types import EMPTY, Partial, Reading, wide
+from ..types import EMPTY, AttentionParams, Partial, accumulation_dtype
 from .band import attend_band, attend_band_backward
 from .by_block import attend_by_block, attend_by_block_backward
 from .by_query import attend_by_query, attend_by_query_backward
 
 
-def _tiling(q: Tensor, k: Tensor, reading: Reading) -> tuple[Callable[..., None], Callable[..., None]]:
+def _tiling(q: Tensor, k: Tensor, reading: AttentionParams) -> tuple[Callable[..., None], Callable[..., None]]:
     if reading.only is None:
         return attend_band, attend_band_backward
     if reading.only.size >= 8 and reading.only.are_shared(k.shape[2]):
@@ -19,15 +19,15 @@ def _tiling(q: Tensor, k: Tensor, reading: Reading) -> tuple[Callable[..., None]
     return attend_by_query, attend_by_query_backward
 
 
-def attend_tiled(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
-    result = Partial(torch.zeros_like(q), q.new_full(q.shape[:3], EMPTY, dtype=wide(q.dtype)))
+def attend_tiled(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
+    result = Partial(torch.zeros_like(q), q.new_full(q.shape[:3], EMPTY, dtype=accumulation_dtype(q.dtype)))
     _tiling(q, k, reading)[0](q, k, v, reading, result)
     result.out.mul_((result.lse > EMPTY / 2)[..., None].to(q.dtype))
     return result
 
 
 def attend_tiled_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial, grad: Partial
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial, grad: Partial
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype = result.lse.dtype
     delta = (grad.out.to(dtype) * result.out).sum(-1) - grad.lse

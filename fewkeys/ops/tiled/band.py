@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..types import EMPTY, Partial, Reading
+from ..types import EMPTY, AttentionParams, Partial
 from .extents import Extent, extents
 from .tile import Tiles
 
 
-def _visits(q: Tensor, reading: Reading) -> Iterator[tuple[Extent, slice, Tensor | None]]:
+def _visits(q: Tensor, reading: AttentionParams) -> Iterator[tuple[Extent, slice, Tensor | None]]:
     """Tiles of queries, a run of their keys, and its mask if it needs one."""
     tile, scores_per_head = (128, 2**18) if q.device.type == "cpu" else (1024, 2**22)
     width = scores_per_head // min(tile, q.shape[2])
@@ -34,7 +34,7 @@ def _unlisted(ids: Tensor, size: int, first: int, stop: int) -> Tensor:
     return flags[..., 1:-1].repeat_interleave(size, 3)[..., first - base * size : stop - base * size]
 
 
-def attend_band(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial) -> None:
+def attend_band(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial) -> None:
     tiles = Tiles(reading, q.device)
     q, out, lse = (x.unflatten(1, (k.shape[1], -1)) for x in (q, *result))
     for extent, keys, visible in _visits(q[:, 0], reading):
@@ -51,7 +51,7 @@ def attend_band(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Parti
 
 
 def attend_band_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, per_query: list[Tensor], grads: list[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
 ) -> None:
     tiles = Tiles(reading, q.device)
     d_q, d_k, d_v = grads

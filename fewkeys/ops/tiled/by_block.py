@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..types import EMPTY, Partial, Reading, wide
+from ..types import EMPTY, AttentionParams, Partial, accumulation_dtype
 from .tile import Tiles
 
 _TILE = 32  # queries per tile
@@ -42,7 +42,7 @@ class _Visit(NamedTuple):
         return table.index_select(0, members.flatten()).unflatten(0, members.shape).unsqueeze(1)
 
 
-def _visits(q: Tensor, k: Tensor, reading: Reading) -> Iterator[_Visit]:
+def _visits(q: Tensor, k: Tensor, reading: AttentionParams) -> Iterator[_Visit]:
     assert reading.only is not None
     all_ids, size = reading.only
     batch, heads, length, head_size = q.shape
@@ -85,10 +85,10 @@ def _visits(q: Tensor, k: Tensor, reading: Reading) -> Iterator[_Visit]:
 
 def _in_blocks(x: Tensor, size: int) -> Tensor:
     """(N, D) -> (blocks, 1, size, D)"""
-    return F.pad(x.to(wide(x.dtype)), (0, 0, 0, -len(x) % size)).view(-1, 1, size, x.shape[1])
+    return F.pad(x.to(accumulation_dtype(x.dtype)), (0, 0, 0, -len(x) % size)).view(-1, 1, size, x.shape[1])
 
 
-def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial) -> None:
+def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial) -> None:
     assert reading.only is not None
     tiles, size = Tiles(reading, q.device), reading.only.size
     scratch = result.lse.new_empty(0)  # reused, since fresh pages cost more than the work done on them
@@ -114,7 +114,7 @@ def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: P
 
 
 def attend_by_block_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, per_query: list[Tensor], grads: list[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
 ) -> None:
     assert reading.only is not None
     tiles, size = Tiles(reading, q.device), reading.only.size

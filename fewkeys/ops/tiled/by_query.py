@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..rows import take
-from ..types import Partial, Reading
+from ..types import AttentionParams, Partial
 from .tile import Tiles
 
 
-def _visits(q: Tensor, k: Tensor, reading: Reading) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _visits(q: Tensor, k: Tensor, reading: AttentionParams) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Runs of queries, their keys' positions (B, Hkv, -1), and the mask (B, units * t, 1, n)."""
     assert reading.only is not None
     ids, size = reading.only
@@ -42,7 +42,7 @@ def _gather(x: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
     return take(x, keys).view(*visible.shape[:2], visible.shape[3], -1)
 
 
-def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial) -> None:
+def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial) -> None:
     tiles = Tiles(reading, q.device)
     for queries, keys, visible in _visits(q, k, reading):
         tile_k, tile_v = _gather(k, keys, visible), _gather(v, keys, visible)
@@ -52,7 +52,7 @@ def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: P
 
 
 def attend_by_query_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, per_query: list[Tensor], grads: list[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
 ) -> None:
     tiles = Tiles(reading, q.device)
     batch, kv_heads, n_keys, head_size = k.shape

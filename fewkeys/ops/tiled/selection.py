@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..types import EMPTY, Ballot, Span, Voters, wide
+from ..types import EMPTY, ScoringHeads, Span, TopK, accumulation_dtype
 from .extents import Extent, extents
 
 
@@ -44,13 +44,13 @@ def _hide_outside(scores: Tensor, span: Span, first: int, extent: Extent, fill: 
             scores[..., lo - first : hi - first].masked_fill_(~seen, fill)
 
 
-def _logits(voter: Voters, extent: Extent, scale: float) -> Tensor:
+def _logits(voter: ScoringHeads, extent: Extent, scale: float) -> Tensor:
     k = voter.k[extent.rows, :, extent.first : extent.stop]
     q = voter.q[extent.rows, :, extent.queries].to(k.dtype) * scale
     return (q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT).view(*q.shape[:3], -1)
 
 
-def _add_probabilities(scores: Tensor, first: int, voter: Voters, extent: Extent, scale: float) -> None:
+def _add_probabilities(scores: Tensor, first: int, voter: ScoringHeads, extent: Extent, scale: float) -> None:
     """Adds the voters' summed softmax to scores (rows, lists, t, n), whose first column is key `first`."""
     logits = _logits(voter, extent, scale)
     _hide_outside(logits, voter.span, extent.first, extent, EMPTY)
@@ -62,7 +62,7 @@ def _add_probabilities(scores: Tensor, first: int, voter: Voters, extent: Extent
         scores[..., lo:hi] += votes[..., lo - shift : hi - shift]
 
 
-def select_tiled(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def select_tiled(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     candidates, count, lists, pool = ballot
     q, k = voters[-1].q, voters[-1].k
     batch, heads, length, _ = q.shape
@@ -70,7 +70,7 @@ def select_tiled(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
     if len({len(span.lo) for span in spans}) > 1:  # the tiles of all must line up
         candidates, *spans = (Span(span.lo.expand(batch, -1), span.hi) for span in spans)
         voters = [voter._replace(span=span) for voter, span in zip(voters, spans, strict=True)]
-    voters = [voter._replace(k=voter.k.to(wide(k.dtype))) for voter in voters]
+    voters = [voter._replace(k=voter.k.to(accumulation_dtype(k.dtype))) for voter in voters]
     budget = 2**21 if q.device.type == "cpu" else 2**27
     tile = min(max(budget // (heads * k.shape[2] * batch // len(candidates.lo)), 16), 512)
     reach = [{(e.rows.start, e.queries.start): e for e in extents(voter.span, tile)} for voter in voters]

@@ -7,7 +7,7 @@ log-sum-exp near EMPTY and an arbitrary finite output.
 import torch
 from torch import Tensor
 
-from ..types import EMPTY, Partial, Reading, wide
+from ..types import EMPTY, AttentionParams, Partial, accumulation_dtype
 
 _FUSED_FROM_KEYS = 96  # below this, two matrix products beat PyTorch's fused CPU kernel
 
@@ -15,7 +15,7 @@ _FUSED_FROM_KEYS = 96  # below this, two matrix products beat PyTorch's fused CP
 class Tiles:
     """The tiles of one call. Forward and backward visit them in the same order, and so draw the same dropout."""
 
-    def __init__(self, reading: Reading, device: torch.device) -> None:
+    def __init__(self, reading: AttentionParams, device: torch.device) -> None:
         self.scale, self.dropout = reading.scale, reading.dropout
         self.generator = torch.Generator(device).manual_seed(reading.seed) if reading.dropout else None
 
@@ -52,7 +52,7 @@ class Tiles:
         return (d_logits @ k).mul_(self.scale).view(q.shape), (d_logits.mT @ q.flatten(2, 3)).mul_(self.scale), d_v
 
     def _logits(self, q: Tensor, k: Tensor, visible: Tensor | None) -> Tensor:
-        dtype = wide(q.dtype)
+        dtype = accumulation_dtype(q.dtype)
         logits = (q.flatten(2, 3).to(dtype) @ k.to(dtype).mT).unflatten(2, q.shape[2:4])
         if visible is None:
             return logits.mul_(self.scale)
@@ -64,4 +64,4 @@ class Tiles:
 
 
 def _bias(visible: Tensor, q: Tensor) -> Tensor:
-    return visible[:, :, None].view(torch.uint8).to(wide(q.dtype)).sub_(1).mul_(-EMPTY)
+    return visible[:, :, None].view(torch.uint8).to(accumulation_dtype(q.dtype)).sub_(1).mul_(-EMPTY)

@@ -19,3 +19,9 @@ def checked_device(device: torch.device | str) -> torch.device:
 def cpu_by_default() -> AbstractContextManager[object]:
     """Tokens, places and random draws belong on the CPU, whatever `torch.set_default_device` was told."""
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")  # which slows each call
+
+
+def is_slow(dtype: torch.dtype | None, device: torch.device) -> bool:
+    """Half precision is several times slower than float32 on a CPU without instructions for it."""
+    native = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    return device.type == "cpu" and dtype in (torch.bfloat16, torch.float16) and not native

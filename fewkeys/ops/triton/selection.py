@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..tiled.selection import select_tiled
-from ..types import Ballot, Reading, Span, Voters
+from ..types import AttentionParams, ScoringHeads, Span, TopK
 from .band import walk_band
 from .launch import cdiv, pieces, power_of_two, tile_for, token_major
 from .scores import score
@@ -36,14 +36,14 @@ def _dense(target: Tensor) -> Iterator[Tensor]:
         target.copy_(dense)
 
 
-def _statistics(voter: Voters, scale: float) -> tuple[Tensor, Tensor | None]:
+def _statistics(voter: ScoringHeads, scale: float) -> tuple[Tensor, Tensor | None]:
     """The token-major log-sum-exp and, in a decode step, the dot products, which spares reading the keys twice."""
     if voter.lse is not None:
         return token_major(voter.lse), voter.dots
     q, k = voter.q, voter.k
     lse = q.new_empty(q.transpose(1, 2).shape[:3], dtype=torch.float32)
     dots = lse.new_empty(*lse.shape, k.shape[2]) if q.shape[2] == 1 else None
-    walk_band(q, k, k, Reading(voter.span, scale), None, lse, dots)
+    walk_band(q, k, k, AttentionParams(voter.span, scale), None, lse, dots)
     return lse, dots
 
 
@@ -55,7 +55,7 @@ def _run_length(width: int, count: int, step: int, length: int) -> int:
     return min(runs, key=lambda run: power_of_two(width // run) + (power_of_two(count * run) + 128) * (run > 1))
 
 
-def _select_oversized(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def _select_oversized(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     """What one program's registers cannot hold is selected with PyTorch's operators."""
     if _is_captured(voters[-1].q):
         raise ValueError(
@@ -69,7 +69,7 @@ def _is_worth_sifting(length: int, width: int, count: int) -> bool:
     return length >= 64 and count <= _SIFT_MOST and width >= _SIFT_FROM * max(count, 32)
 
 
-def select_triton(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def select_triton(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     q, k = voters[-1].q, voters[-1].k
     (batch, heads, length, _), count, width = q.shape, ballot.count, min(ballot.candidates.width, k.shape[2])
     if ballot.lists is not None or not _is_worth_sifting(length, width, count) or _is_captured(q):
@@ -86,7 +86,7 @@ def select_triton(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
     return picks
 
 
-def _select_by_scores(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def _select_by_scores(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     q, k = voters[-1].q, voters[-1].k
     (batch, heads, length, _), count, lists = q.shape, ballot.count, ballot.lists or q.shape[1]
     kind = "logits" if ballot.lists is None else "scores" if lists == k.shape[1] else "layer scores"
@@ -121,10 +121,10 @@ def _select_by_scores(voters: list[Voters], ballot: Ballot, scale: float) -> Ten
     return picks
 
 
-def _piece(voter: Voters, rows: slice, queries: slice) -> Voters:
+def _piece(voter: ScoringHeads, rows: slice, queries: slice) -> ScoringHeads:
     q, k, span, offset, *_ = voter
     offset = offset if offset is None or len(offset) == 1 else offset[rows].contiguous()
-    return Voters(q[rows, :, queries], k[rows], span.part(rows, queries), offset)
+    return ScoringHeads(q[rows, :, queries], k[rows], span.part(rows, queries), offset)
 
 
 def _best(scores: Tensor, maxima: Tensor | None, candidates: Span, step: int, picks: Tensor) -> None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Ballot, Voters
+from ..types import ScoringHeads, TopK
 from .band_tiles import load_span
 from .launch import Tile, bounds, cdiv, head_sizes, in_runs, power_of_two, splits_for, strided
 from .tile_math import FAR, LOG2E, NOTHING, hide_outside, load_run, load_vectors, product, share_of, vectors_at
@@ -102,10 +102,10 @@ def _score_kernel(
 
 
 def score(
-    voter: Voters,
+    voter: ScoringHeads,
     dots: Tensor | None,
     adds: bool,
-    ballot: Ballot,
+    ballot: TopK,
     scale: float,
     tile: Tile,
     scores: Tensor,

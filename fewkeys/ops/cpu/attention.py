@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..types import EMPTY, Partial, Reading
+from ..types import EMPTY, AttentionParams, Partial
 from .language import Value, across, call, loop, maximum, minimum, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
@@ -178,7 +178,9 @@ def _backward(
                 this.write_sums(row, floats(1), d_q.at(*index))
 
 
-def _launch(kernel: Callable[..., None], own: list[Tensor], q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> None:
+def _launch(
+    kernel: Callable[..., None], own: list[Tensor], q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams
+) -> None:
     batch, heads, length, head_size = q.shape
     ids, size = reading.only or reading.skip or (_NO_LISTS, 1)
     units = max(k.shape[1], ids.shape[1])  # sets of heads with one key head and one list
@@ -196,14 +198,14 @@ def _like_queries(q: Tensor) -> Tensor:
     return q.new_empty_strided(q.shape, (length * heads * size, size, heads * size, 1))
 
 
-def attend_llvm(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+def attend_llvm(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
     result = Partial(_like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32))
     _launch(_forward, [*result], q, k, v, reading)
     return result
 
 
 def attend_llvm_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial, grad: Partial
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial, grad: Partial
 ) -> tuple[Tensor, Tensor, Tensor]:
     threads, n_heads, size = torch.get_num_threads(), len(q) * k.shape[1], q.shape[3]
     # Where key heads are too few to keep the threads evenly busy, several threads share one and are summed afterwards.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..types import Blocks, Partial, Reading, Span
+from ..types import AttentionParams, Blocks, Partial, Span
 from .band import attend_band, walk_band
 from .band_backward import attend_band_backward
 from .by_block import attend_by_block, attend_by_block_backward, fits_by_block
@@ -26,7 +26,9 @@ def _masking_is_cheaper(q: Tensor, k: Tensor, span: Span, blocks: Blocks, by_blo
     return length >= 16 and mean_width <= n_listed * block_cost
 
 
-def _kernels(q: Tensor, k: Tensor, reading: Reading) -> tuple[Callable[..., None], Callable[..., tuple[Tensor, ...]]]:
+def _kernels(
+    q: Tensor, k: Tensor, reading: AttentionParams
+) -> tuple[Callable[..., None], Callable[..., tuple[Tensor, ...]]]:
     blocks = reading.only
     by_block = blocks is not None and blocks.are_shared(k.shape[2]) and fits_by_block(q, blocks.size)
     if blocks is None or _masking_is_cheaper(q, k, reading.span, blocks, by_block):
@@ -39,7 +41,7 @@ def _empty_result(q: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(batch, length, heads, head_size), q.new_empty(batch, length, heads, dtype=torch.float32)
 
 
-def attend_keeping_dots(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
+def attend_keeping_dots(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
     """A band's output, log-sum-exp and dot products (B, T, H, N). All are token-major."""
     out, lse = _empty_result(q)
     dots = lse.new_empty(*lse.shape, k.shape[2])
@@ -48,7 +50,7 @@ def attend_keeping_dots(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> tu
     return out, lse, dots
 
 
-def attend_triton(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
+def attend_triton(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
     out, lse = _empty_result(q)
     with torch.cuda.device_of(q):
         _kernels(q, k, reading)[0](q, k, v, reading, out, lse)
@@ -56,7 +58,7 @@ def attend_triton(q: Tensor, k: Tensor, v: Tensor, reading: Reading) -> Partial:
 
 
 def attend_triton_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, result: Partial, grad: Partial
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial, grad: Partial
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_out = token_major(grad.out)
     delta = vector_dots(token_major(result.out), d_out).sub_(grad.lse.transpose(1, 2))

@@ -1,17 +1,15 @@
-"""What stock and converted models share: loading, and the settings under which weights work without training."""
+"""The settings under which pretrained weights work without training."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 from transformers.utils import logging
 
-from .configuration.base import FewKeysConfig, is_count
-from .configuration.memory_sparse import MemorySparseConfig
-from .configuration.nsa import FORCED_BLOCKS, NSAConfig
+from .base import FewKeysConfig, is_count
+from .memory_sparse import MemorySparseConfig
+from .nsa import FORCED_BLOCKS, NSAConfig
 
 PRETRAINED_DEFAULTS: dict[str, dict[str, Any]] = {
     "nsa": {
@@ -33,48 +31,6 @@ PRETRAINED_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 _CONFIGS: dict[str, type[FewKeysConfig]] = {"nsa": NSAConfig, "memory_sparse": MemorySparseConfig}
-
-
-def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    """`from_pretrained`, but weights that the checkpoint lacks are an error instead of random."""
-    model, report = AutoModelForCausalLM.from_pretrained(
-        source, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
-    )
-    if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
-        raise ValueError(f"{source} lacks weights that its config calls for, such as {min(lacking)}.")
-    return model
-
-
-def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    lacking = (
-        f"Found no usable tokenizer in {name}. Save one there, or name one with --tokenizer (tokenizer= in Python)."
-    )
-    if os.fspath(name).startswith(("/", ".")) and not os.path.isdir(name):
-        raise ValueError(f"{name} is not a folder. A tokenizer is named by its folder or its Hub id.")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except ValueError as error:
-        raise ValueError(f"{lacking} ({error})") from error
-    # Without files, transformers builds some families' tokenizers with only their special tokens.
-    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
-        raise ValueError(lacking)
-    return tokenizer
-
-
-def tokenizer_for(
-    given: PreTrainedTokenizerBase | str | os.PathLike[str] | None, model: str
-) -> PreTrainedTokenizerBase:
-    """The one that is given or named, or else that in the model's `name_or_path`."""
-    if given is None and not model:
-        raise ValueError("This model was not loaded from an id or a folder, so pass its tokenizer as tokenizer=.")
-    chosen = model if given is None else given
-    return load_tokenizer(chosen) if isinstance(chosen, str | os.PathLike) else chosen
-
-
-def is_slow(dtype: torch.dtype | None, device: torch.device) -> bool:
-    """Half precision is several times slower than float32 on a CPU without instructions for it."""
-    native = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
-    return device.type == "cpu" and dtype in (torch.bfloat16, torch.float16) and not native
 
 
 def real_window(window: int | None, source: PreTrainedConfig) -> int | None:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Reading, Span
+from ..types import AttentionParams, Span
 from .band import band_query_gradient
 from .band_tiles import SIZES, band_arguments, listed_blocks, load_span, marked_pieces, phases_between, tile_rows
 from .launch import cdiv, key_gradients, splits_for
@@ -90,7 +90,7 @@ def _readers(span: Span, n_keys: int, keys: int) -> Tensor:
 
 
 def attend_band_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
 ) -> tuple[Tensor, ...]:
     if listed_blocks(reading) is None:
         return _gradients(q, k, v, reading, None, upstream, d_q)
@@ -105,7 +105,7 @@ def _gradients(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: Reading,
+    reading: AttentionParams,
     marks: Tensor | None,
     upstream: tuple[Tensor, ...],
     d_q: Tensor,

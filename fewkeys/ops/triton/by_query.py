@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Reading
+from ..types import AttentionParams
 from .combine import Parts
 from .launch import bounds, group_part, head_sizes, key_gradients, padded, splits_for, strided, tile_for
 from .tile_math import (
@@ -70,7 +70,7 @@ def _by_query_kernel(
 
 
 def _arguments(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, reading: Reading
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams
 ) -> tuple[int, list[object], dict[str, int]]:
     assert reading.only is not None
     (batch, heads, length, _), (ids, size) = q.shape, reading.only
@@ -89,7 +89,7 @@ def _arguments(
     return batch * heads // group * length, inputs, options
 
 
-def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: Reading, out: Tensor, lse: Tensor) -> None:
+def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, out: Tensor, lse: Tensor) -> None:
     assert reading.only is not None
     programs, inputs, options = _arguments("step" if q.shape[2] == 1 else "by query", q, k, v, reading)
     splits = splits_for(programs, reading.only.ids.shape[3] * reading.only.size // options["KEYS"], q.device)
@@ -98,7 +98,7 @@ def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: Reading, out: Tens
 
 
 def attend_by_query_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
 ) -> tuple[Tensor, ...]:
     grads = key_gradients(k)
     programs, inputs, options = _arguments("by query backward", q, k, v, reading)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Reading, Span
+from ..types import AttentionParams, Span
 from .combine import combine
 from .launch import bounds, cdiv, head_sizes, key_gradients, padded, pieces, strided, tile_for, token_major
 from .tile_math import (
@@ -136,7 +136,7 @@ def _walk(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: Reading,
+    reading: AttentionParams,
     out: Tensor,
     lse: Tensor | None,
     upstream: tuple[Tensor, ...] = (),
@@ -166,12 +166,12 @@ def _walk(
         del parts  # before the next piece allocates its own
 
 
-def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: Reading, out: Tensor, lse: Tensor) -> None:
+def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, out: Tensor, lse: Tensor) -> None:
     _walk(q, k, v, reading, out, lse)
 
 
 def attend_by_block_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
 ) -> tuple[Tensor, ...]:
     grads = key_gradients(k)
     _walk(q, k, v, reading, d_q, None, upstream, grads)

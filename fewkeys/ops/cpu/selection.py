@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..types import Ballot, Voters
+from ..types import ScoringHeads, TopK
 from .language import Value, Variable, across, constant, loop, maximum, minimum, when
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
@@ -113,7 +113,7 @@ def _select(
             top.write(scores, start, stop, picks.at(batch, unit, first + query))
 
 
-def select_llvm(voters: list[Voters], ballot: Ballot, scale: float) -> Tensor:
+def select_llvm(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
     (candidates, count, lists, pool), (q, k, *_) = ballot, voters[-1]
     batch, heads, length, head_size = q.shape
     picks = q.new_empty(batch, lists or heads, length, count, dtype=torch.int32)

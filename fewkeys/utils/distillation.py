@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..ops.types import wide
+from ..ops.types import accumulation_dtype
 
 _CPU_PIECE, _GPU_PIECE = 2**18, 2**26  # logits at a time: on a CPU, their float32 copies stay in its cache
 
@@ -41,7 +41,7 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, student: Tensor, teacher: Tensor) -> Tensor:
-        dtype = wide(student.dtype)
+        dtype = accumulation_dtype(student.dtype)
         divergence = student.new_empty(len(student), dtype=dtype)
         slope = torch.empty_like(student) if ctx.needs_input_grad[0] else None
         n_rows = max((_CPU_PIECE if student.is_cpu else _GPU_PIECE) // student.shape[1], 1)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Reading
+from ..types import AttentionParams
 from .band_tiles import (
     SIZES,
     band_arguments,
@@ -104,7 +104,7 @@ def _programs(q: Tensor, options: dict[str, int]) -> int:
     return q.shape[0] * q.shape[1] // options["G"] * cdiv(q.shape[2], options["ROWS"] // options["G"])
 
 
-def attend_band(q: Tensor, k: Tensor, v: Tensor, reading: Reading, out: Tensor, lse: Tensor) -> None:
+def attend_band(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, out: Tensor, lse: Tensor) -> None:
     if listed_blocks(reading) is None:
         return walk_band(q, k, v, reading, out, lse)
     for rows, queries, part, marks in marked_pieces(reading, k.shape[2]):
@@ -115,7 +115,7 @@ def walk_band(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: Reading,
+    reading: AttentionParams,
     out: Tensor | None,
     lse: Tensor,
     dots: Tensor | None = None,
@@ -133,7 +133,13 @@ def walk_band(
 
 
 def band_query_gradient(
-    q: Tensor, k: Tensor, v: Tensor, reading: Reading, marks: Tensor | None, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    reading: AttentionParams,
+    marks: Tensor | None,
+    upstream: tuple[Tensor, ...],
+    d_q: Tensor,
 ) -> None:
     arguments, options = band_arguments("band dq", q, k, v, reading, marks)
     _band_kernel[(_programs(q, options),)](*arguments, d_q, None, None, upstream, 0, 1, **options)

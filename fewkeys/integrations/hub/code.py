@@ -12,8 +12,8 @@ from .flatten import PREFIX, flat_name, flatten
 ENTRY = "modeling_fewkeys"  # the one module that auto_map names
 _AUTO_CLASSES = {"AutoConfig": "Config", "AutoModel": "Model", "AutoModelForCausalLM": "ForCausalLM"}
 _IS_COPY = Path(__file__).name.startswith(PREFIX)
-_FOLDER = Path(__file__).parents[0 if _IS_COPY else 1]
-_PACKAGE = __name__.rsplit(".", 1 if _IS_COPY else 2)[0]
+_FOLDER = Path(__file__).parents[0 if _IS_COPY else 2]
+_PACKAGE = __name__.rsplit(".", 1 if _IS_COPY else 3)[0]
 
 _ENTRY_SOURCE = '''"""This checkpoint's model, written by fewkeys (Apache-2.0). The code is in {prefix}*.py."""
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Blocks, Reading
+from ..types import AttentionParams, Blocks
 from .launch import bounds, group_part, head_sizes, in_runs, padded, pieces, strided, tile_for
 from .marks import grain_of, mark, words_per_list
 
@@ -38,11 +38,11 @@ def phases_between(
     return start, open_from, open_from + tl.maximum(tl.minimum(open_to, stop) - open_from, 0) // STEP * STEP, stop
 
 
-def listed_blocks(reading: Reading) -> Blocks | None:
+def listed_blocks(reading: AttentionParams) -> Blocks | None:
     return reading.skip if reading.only is None else reading.only
 
 
-def marked_pieces(reading: Reading, n_keys: int) -> Iterator[tuple[slice, slice, Reading, Tensor]]:
+def marked_pieces(reading: AttentionParams, n_keys: int) -> Iterator[tuple[slice, slice, AttentionParams, Tensor]]:
     """Rows and queries whose lists fit the scratch memory as bitmaps, with their reading and those bitmaps."""
     blocks = listed_blocks(reading)
     assert blocks is not None
@@ -54,7 +54,7 @@ def marked_pieces(reading: Reading, n_keys: int) -> Iterator[tuple[slice, slice,
 
 
 def band_arguments(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, reading: Reading, marks: Tensor | None
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, marks: Tensor | None
 ) -> tuple[list[object], dict[str, int]]:
     tile, blocks = tile_for(kernel, q), listed_blocks(reading)
     lists = {"LISTS": 1, "GRAIN": 1, "KEEP": reading.only is not None}

@@ -1,0 +1,1 @@
+"""The Hub, PEFT and Trainer."""

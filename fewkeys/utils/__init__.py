@@ -1,0 +1,1 @@
+"""What several parts of the package need: loading, devices, losses and progress bars."""

@@ -1,0 +1,62 @@
+"""Opening configs, models and tokenizers that are given by name or as objects."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+
+def config_of(source: Any) -> PreTrainedConfig:
+    if isinstance(source, torch.nn.Module):
+        return source.config
+    name = os.fspath(source)
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, "config.json")):
+            raise ValueError(f"{name} holds no config.json, so it is no model, or not a finished one.")
+    elif os.path.exists(name) or name.startswith(("/", ".")):
+        raise ValueError(f"{name} is not a folder. MODEL is a Hub id, or a folder that holds config.json.")
+    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    """`from_pretrained`, but weights that the checkpoint lacks are an error instead of random."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
+    )
+    if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+        raise ValueError(f"{source} lacks weights that its config calls for, such as {min(lacking)}.")
+    return model
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
+    lacking = (
+        f"Found no usable tokenizer in {name}. Save one there, or name one with --tokenizer (tokenizer= in Python)."
+    )
+    if os.fspath(name).startswith(("/", ".")) and not os.path.isdir(name):
+        raise ValueError(f"{name} is not a folder. A tokenizer is named by its folder or its Hub id.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"{lacking} ({error})") from error
+    # Without files, transformers builds some families' tokenizers with only their special tokens.
+    if tokenizer.get_vocab().keys() <= set(tokenizer.all_special_tokens):
+        raise ValueError(lacking)
+    return tokenizer
+
+
+def tokenizer_for(
+    given: PreTrainedTokenizerBase | str | os.PathLike[str] | None, model: str
+) -> PreTrainedTokenizerBase:
+    """The one that is given or named, or else that in the model's `name_or_path`."""
+    if given is None and not model:
+        raise ValueError("This model was not loaded from an id or a folder, so pass its tokenizer as tokenizer=.")
+    chosen = model if given is None else given
+    return load_tokenizer(chosen) if isinstance(chosen, str | os.PathLike) else chosen
