@@ -1,33 +1,67 @@
-"""Finding the column that holds the text."""
+"""Making a document from the cells of a row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 TEXT = "text"
 
 
-def matching(names: Iterable[str], column: str | None) -> list[str]:
-    """The names that spell `column` exactly or, failing that, but for letter case and surrounding spaces."""
-    names, wanted = list(names), column or TEXT
-    exact = [name for name in names if name == wanted]
-    return exact or [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+class Columns:
+    """The columns that the user asked for. A document is a row's cells in them, joined by line feeds."""
+
+    def __init__(self, column: str | Sequence[str] | None = None) -> None:
+        self.names = ([column] if isinstance(column, str) else list(column)) if column else [TEXT]
+        self.used = self.names == [TEXT]
+
+    def any_in(self, header: Sequence[str]) -> bool:
+        return any(_matches(header, name) for name in self.names)
+
+    def positions(self, header: Sequence[str], place: object) -> list[int]:
+        found = [_matches(header, name) for name in self.names]
+        for name, matches in zip(self.names, found, strict=True):
+            if len(matches) > 1:
+                raise ValueError(f"{place} has {len(matches)} columns called {name!r}. Rename all but one.")
+            if not matches:
+                listed = ", ".join(repr(x[:40]) for x in header[:30]) + ", ..." * (len(header) > 30)
+                raise ValueError(
+                    f"{place} has no column {name!r}. It has: {listed or 'none'}. Choose one with --column."
+                )
+        self.used = True
+        return [matches[0] for matches in found]
+
+    def document(self, cells: Iterable[object], place: object) -> str:
+        """`cells` has one value for each name. A null is empty, and bytes are UTF-8, as in older Parquet files."""
+        texts = []
+        for name, cell in zip(self.names, cells, strict=True):
+            try:
+                texts.append(cell if isinstance(cell, str) else "" if cell is None else bytes.decode(cell))  # type: ignore[arg-type]
+            except (TypeError, UnicodeError):
+                raise not_text(name, f"{type(cell).__name__} values", place) from None
+        return "\n".join(texts)
+
+    def record_document(self, record: dict[str, object], place: object) -> str:
+        cells = list(record.values())
+        return self.document([cells[n] for n in self.positions(list(map(str, record)), place)], place)
+
+    def check_used(self) -> None:
+        if not self.used:
+            raise ValueError(
+                f"--column {self.names[0]} would have no effect, since the data holds no table. Leave it out, or end "
+                "the table's name in .csv, .tsv, .jsonl, .json or .parquet."
+            )
 
 
-def pick_column(names: Iterable[str], column: str | None, place: object) -> str:
-    names = list(names)
-    found = matching(names, column)
-    if len(found) > 1:
-        raise ValueError(f"{place} has {len(found)} columns called {column or TEXT!r}. Rename all but one.")
-    if not found:
-        listed = ", ".join(repr(name[:40]) for name in names[:30]) + ", ..." * (len(names) > 30)
-        raise ValueError(
-            f"{place} has no column {column or TEXT!r}. It has: {listed or 'none'}. Choose one with --column."
-        )
-    return found[0]
+ColumnChoice = str | Sequence[str] | Columns | None
 
 
-def cell_text(value: object, name: str, place: object) -> str:
-    if not isinstance(value, str | None):
-        raise ValueError(
-            f"Column {name!r} of {place} holds {type(value).__name__} values, not text. Choose another with --column."
-        )
-    return value or ""
+def as_columns(column: ColumnChoice) -> Columns:
+    return column if isinstance(column, Columns) else Columns(column)
+
+
+def not_text(name: str, contents: object, place: object) -> ValueError:
+    return ValueError(f"Column {name!r} of {place} holds {contents}, not text. Choose another with --column.")
+
+
+def _matches(header: Sequence[str], name: str) -> list[int]:
+    """Where `name` stands exactly or, failing that, but for letter case and surrounding spaces."""
+    exact = [n for n, x in enumerate(header) if x == name]
+    return exact or [n for n, x in enumerate(header) if x.strip().casefold() == name.strip().casefold()]

@@ -1,56 +1,90 @@
-"""CSV and its relatives, as spreadsheets and people write them. Every cell stays text."""
+"""CSV and its relatives. The csv module parses them; this finds the header, and refuses rows that don't fit it."""
 
 import csv
 from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
+from typing import TextIO
 
-from .columns import matching, pick_column
-from .streams import open_text
+from .columns import Columns
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, in which a comma is only a comma
 _TITLE_LINES = 20  # at most, above the header
 
 
-def delimited_texts(path: Path, column: str | None) -> Iterator[str]:
+def delimited_documents(file: TextIO, columns: Columns, place: object) -> Iterator[str]:
     csv.field_size_limit(2**31 - 1)  # a cell may hold a book
-    with open_text(path) as file:
-        head = list(islice(file, _TITLE_LINES + 1))
-    if not "".join(head).strip():
+    head = list(islice(file, _TITLE_LINES + 1))
+    if not "".join(head).strip() and not any(map(str.strip, file)):
         return
-    n_titles, separator, header = _find_header(head, column)
-    position = header.index(pick_column(header, column, path))
-    padded = len(header) > 1 and all(name == " " + name.strip() for name in header[1:])  # typed as "a, b"
-    if len(header) == 1:
-        separator = _NO_SEPARATOR
-    with open_text(path) as file:
-        rows = csv.reader(islice(file, n_titles + 1, None), delimiter=separator, skipinitialspace=padded, strict=True)
-        line = n_titles + 2  # where the next row starts
-        try:
-            for row in rows:
-                if "".join(row[len(header) :]).strip():
+    start, separator = _find_header(head, columns, place)
+    header = _cells(head[start], separator)
+    positions = columns.positions(header, place)
+    spaced = _is_spaced(head[start], separator)
+    rows = csv.reader(chain(head[start + 1 :], file), delimiter=separator, skipinitialspace=spaced, strict=True)
+    line, n_cells = start + 2, None  # where the next row starts; the first row's length
+    try:
+        for row in rows:
+            # Joined files repeat their header. In a single column, that may as well be a document.
+            repeats = len(row) > 1 and [x.strip('\ufeff "') for x in row] == [x.strip() for x in header]
+            if _width(row) and not repeats:
+                n_cells = n_cells or len(row)
+                if len(row) < _width(header) or _width(row) > len(header):
                     raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
-                if position < len(row) and row not in (header, ["```"]):  # as joined or pasted files have
-                    yield row[position]
-                line = n_titles + 2 + rows.line_num
-        except csv.Error as error:
-            raise ValueError(
-                f"Line {line} of {path} is ambiguous ({error}). Put double quotes around a cell that holds a "
-                "separator, a line break or a quote, and double the quotes inside it."
-            ) from error
+                if len(row) != n_cells:
+                    raise csv.Error(f"{len(row)} cells, where the rows above have {n_cells}")
+                yield columns.document([row[n] for n in positions], place)
+            line = start + 2 + rows.line_num
+    except csv.Error as error:
+        raise ValueError(
+            f"Line {line} of {place} is ambiguous ({error}). Give each row one cell for each column. Put double "
+            "quotes around a cell that holds a separator, a line break or a quote, and double the quotes inside it."
+        ) from error
 
 
-def _find_header(lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
-    """The line's index, its separator and its cells: the first of the widest that name the column."""
-    readings = [
-        (index, separator, next(csv.reader([line], delimiter=separator), []))
-        for index, line in enumerate(lines)
-        for separator in _SEPARATORS
-    ]
-    named = [reading for reading in readings if matching((x.strip(' "') for x in reading[2]), column)]
-    if not named:  # for the message. Prose has commas too, so the first line that splits is the best guess.
-        first = next((index for index, _, cells in readings if sum(map(bool, cells)) > 1), None)
-        named = [reading for reading in readings if reading[0] == first] or [x for x in readings if x[2]]
-    index, separator, cells = max(named, key=lambda reading: len(reading[2]))
-    return index, separator, [cell.replace('"', "") for cell in cells]
+def _find_header(lines: list[str], columns: Columns, place: object) -> tuple[int, str]:
+    """The index and separator of the first line that names a column, if no line above may be the header instead."""
+    splits = [(n, x) for n, line in enumerate(lines) for x in _SEPARATORS if len(_cells(line, x)) > 1]
+    whole = [(n, _NO_SEPARATOR) for n, line in enumerate(lines) if line.strip()]
+    named = sorted((n, x) for n, x in splits + whole if columns.any_in(_cells(lines[n], x)))
+    if not named:  # the caller's message lists the names in the likeliest header
+        return next(((n, x) for n, x in splits if _width(_cells(lines[n], x)) > 1), (whole or [(0, ",")])[0])
+    start, separator = named[0]
+    if separator == _NO_SEPARATOR:  # a title, too, may be the word "Text"
+        start, separator = next(((n, x) for n, x in named if x != separator and not _is_spaced(lines[n], x)), named[0])
+    header, is_single = _cells(lines[start], separator), separator == _NO_SEPARATOR
+    is_set_apart = not lines[start - 1].strip() and "".join(lines[:start]).count('"') % 2 == 0
+    has_number = any(cell.strip().isdigit() for cell in header)
+
+    def may_be_header(n: int, x: str) -> bool:
+        if x == _NO_SEPARATOR:
+            return (is_single or (n, x) in named) and not is_set_apart and not lines[n].startswith(("sep=", "# "))
+        width = _width(_cells(lines[n], x))
+        if x != separator:
+            return width > 1 and (is_single or (start, x) in splits) and not _is_spaced(lines[n], x)
+        is_prose = _is_spaced(lines[n], x) and not _is_spaced(lines[start], x)
+        return width > 1 and (has_number or (width >= _width(header) and not is_prose))
+
+    if above := [(n, x) for n, x in splits + whole if n < start and may_be_header(n, x)]:
+        n, x = above[0]
+        raise ValueError(
+            f"The header of {place} is ambiguous: line {start + 1} names the column, but may be a row under line "
+            f"{n + 1}, which has: {', '.join(repr(cell[:40]) for cell in _cells(lines[n], x)[:30])}. Choose one of "
+            "those with --column, or delete the lines above the header."
+        )
+    return start, separator
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _width(cells: list[str]) -> int:
+    """Without the blank cells at the end, with which a spreadsheet pads a title."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
+
+
+def _is_spaced(line: str, separator: str) -> bool:
+    """Whether it is typed as "a, b", as prose and some headers are."""
+    rest = line.rstrip("\n").rstrip(separator).split(separator)[1:]
+    return bool(rest) and all(cell.startswith(" ") for cell in rest) and not rest[-1].endswith(" ")

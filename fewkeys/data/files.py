@@ -4,51 +4,65 @@ import os
 import re
 import textwrap
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .columns import TEXT
+from .columns import TEXT, ColumnChoice, Columns, as_columns
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(:[^/]+)?")
-_FILE_NAME = re.compile(r".*\.(txt|md|py|[ct]sv|json|jsonl|ndjson|parquet|gz|bz2|zst)", re.IGNORECASE)
+_FILE_NAME = re.compile(r".*\.(txt|md|py|[ct]sv|json|jsonl|jsonlines|ndjson|parquet|gz|bz2|zst)", re.IGNORECASE)
 
 
-def read_texts(sources: Sequence[Source], column: str | None = None, split: str | None = None) -> Sequence[str]:
+def read_texts(
+    sources: Sequence[Source], column: str | Sequence[str] | None = None, split: str | None = None
+) -> Sequence[str]:
     """The documents of text files, folders, JSON Lines, CSV, TSV, Parquet and Hub datasets. They stay on disk.
 
-    A text file is one document, and so is a table's cell in `column` (default: text). `split` is a dataset's.
+    A text file is one document, and so is a table's cell in `column` (default: text). Given several columns, a
+    document is the row's cells in that order, joined by line feeds. `split` is a dataset's.
     """
-    return read_dataset(sources, column, split)[TEXT]
+    dataset = read_dataset(sources, columns := Columns(column), split)
+    columns.check_used()
+    return dataset[TEXT]
 
 
-def read_dataset(sources: Sequence[Source], column: str | None = None, split: str | None = None) -> "Dataset":
-    """The same as a dataset with one column, "text"."""
+def read_dataset(sources: Sequence[Source], column: ColumnChoice = None, split: str | None = None) -> "Dataset":
+    """The same as a dataset with one column, "text". A column that no source has is the caller's to check."""
     names = [os.path.expanduser(x) for x in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
-    kinds = {name: _kind(name) for name in names}
-    if split and set(kinds.values()) == {"files"}:
-        raise ValueError("--split chooses a part of a Hub dataset. For files, name only those that you want.")
+    kinds, columns = [_kind(name) for name in names], as_columns(column)
+    if split and not any(map(_has_splits, names)):
+        raise ValueError(
+            f"--split {split} chooses a part of a Hub dataset or of a saved DatasetDict, and the data has neither. "
+            "Name only the files that you want."
+        )
 
-    from datasets import concatenate_datasets  # takes a second or two to import
+    from .local import local_documents  # `datasets` takes a second or two to import
+    from .published import dataset_documents, hub_dataset, saved_dataset
+    from .storage import text_dataset
 
-    from .local import FEATURES, local_dataset
-    from .published import hub_dataset, saved_dataset
-
-    parts = []
-    for kind, group in groupby(names, kinds.get):
-        if kind == "files":
-            parts.append(local_dataset(list(map(Path, group)), column))
-        else:
-            parts += [(hub_dataset if kind == "hub" else saved_dataset)(name, column, split) for name in group]
-    if not (parts := [part for part in parts if len(part)]):
+    readers = {"hub": hub_dataset, "saved": saved_dataset}
+    if kinds in (["hub"], ["saved"]):
+        dataset = readers[kinds[0]](names[0], columns, split)
+    else:
+        parts = [
+            local_documents(Path(name), columns)
+            if kind == "files"
+            else dataset_documents(readers[kind](name, columns, split))
+            for name, kind in zip(names, kinds, strict=True)
+        ]
+        dataset = text_dataset(chain.from_iterable(parts))
+    if not len(dataset):
         raise ValueError(f"There is no text in {_brief(', '.join(names)) or 'an empty list of sources'}.")
-    if len(parts) == 1:
-        return parts[0]
-    return concatenate_datasets([part if part.features == FEATURES else part.cast(FEATURES) for part in parts])
+    return dataset
+
+
+def _has_splits(name: str) -> bool:
+    return _kind(name) == "hub" or Path(name, "dataset_dict.json").is_file()
 
 
 def _kind(name: str) -> str:

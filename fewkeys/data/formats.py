@@ -1,103 +1,109 @@
 """The documents in one file."""
 
+import io
 import json
+import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow.parquet
 
-from .columns import cell_text, matching, pick_column
-from .delimited import delimited_texts
-from .streams import extension, is_binary, open_text
+from .columns import Columns
+from .delimited import delimited_documents
+
+_COMPRESSION = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_DELIMITED, _JSON_LINES = (".csv", ".tsv", ".tab", ".psv"), (".jsonl", ".ndjson", ".jsonlines")
+TABLES = (*_DELIMITED, *_JSON_LINES, ".json", ".parquet")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
+
+
+def extension(path: Path) -> str:
+    """In lower case, and without that of the compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSION else path).suffix.lower()
 
 
 def is_readable(path: Path) -> bool:
-    return extension(path) == ".parquet" or not is_binary(path)
-
-
-def file_texts(path: Path, column: str | None, in_folder: bool) -> Iterator[str]:
-    """One for each row of a table, or else the whole file. Blank ones are left out."""
-    kind = extension(path)
+    """Whether it is Parquet or text. Text in an old encoding counts, so that it is refused and not left out."""
+    if extension(path) == ".parquet":
+        return True
     try:
-        texts = _json_texts(path, column, in_folder) if kind == ".json" else _READERS.get(kind, _whole)(path, column)
-        for text in texts:
-            if text.strip():
-                text.encode()  # JSON can spell half a surrogate pair, which nothing can store
-                yield text
+        with _open_text(path, errors="replace") as file:
+            head = file.read(8192)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error}") from error
+    # A tenth of random bytes are control characters.
+    return len(_CONTROL.findall(head)) <= max(1, len(head) // 50) and not head.startswith("%PDF-")
+
+
+def file_documents(path: Path, columns: Columns, among_texts: bool = False) -> Iterator[str]:
+    """One for each row of a table, or else the whole file. `among_texts` lets a .json file of settings be text."""
+    try:
+        for document in _documents(path, columns, among_texts):
+            document.encode()  # JSON can spell half a surrogate pair, which nothing can store
+            yield document
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from error
     except (OSError, pyarrow.ArrowException) as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
 
 
-def _whole(path: Path, column: str | None) -> Iterator[str]:
-    with open_text(path) as file:
-        yield file.read()
+def _open_text(path: Path, errors: str = "strict") -> TextIO:
+    """UTF-8, UTF-16 or UTF-32, without a byte-order mark, and with every line end read as a line feed."""
+    stream = io.BufferedReader(pyarrow.input_stream(path, compression=_COMPRESSION.get(path.suffix.lower())))
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors)
 
 
-def _parquet_texts(path: Path, column: str | None) -> Iterator[str]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        name = pick_column(file.schema_arrow.names, column, path)
-        for batch in file.iter_batches(batch_size=256, columns=[name]):
-            yield from (cell_text(value, name, path) for value in batch[0].to_pylist())
-
-
-def _json_lines_texts(path: Path, column: str | None) -> Iterator[str]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
-                place = f"line {number} of {path}"
-                try:
-                    record = json.loads(line)
-                except json.JSONDecodeError as error:
-                    raise ValueError(
-                        f"Cannot read {place} as JSON ({error.msg}, character {error.pos + 1}). "
-                        "JSON Lines has one whole object on each line."
-                    ) from error
-                yield _record_text(record, column, place)
-
-
-def _json_texts(path: Path, column: str | None, in_folder: bool) -> Iterator[str]:
-    """This extension serves for JSON Lines, for a list of records, and for the settings in a folder of source code."""
-    with open_text(path) as file:
-        lines = filter(str.strip, file)
-        is_lines = isinstance(_parsed(next(lines, "")), dict) and any(lines)
-    if is_lines:
-        yield from _json_lines_texts(path, column)
+def _documents(path: Path, columns: Columns, among_texts: bool) -> Iterator[str]:
+    if (kind := extension(path)) == ".parquet":
+        with pyarrow.parquet.ParquetFile(path) as table:
+            header = table.schema_arrow.names
+            names = [header[n] for n in columns.positions(header, path)]
+            for batch in table.iter_batches(batch_size=256, columns=list(set(names))):
+                yield from (columns.document([row[name] for name in names], path) for row in batch.to_pylist())
         return
-    (text,) = _whole(path, column)
-    content = _parsed(text)
-    if isinstance(content, list):
-        yield from (_record_text(record, column, f"item {n} of {path}") for n, record in enumerate(content, 1))
-    elif isinstance(content, dict) and (matching(content, column) or not in_folder):
-        yield _record_text(content, column, path)
-    elif in_folder or not text.strip():
-        yield text
-    else:
-        raise ValueError(f"{path} is neither JSON Lines nor a JSON list of records ({content}).")
+    is_json_lines = kind in _JSON_LINES or (kind not in (".txt", *_DELIMITED) and _starts_as_json_lines(path, columns))
+    with _open_text(path) as file:
+        if kind in _DELIMITED:
+            yield from delimited_documents(file, columns, path)
+        elif is_json_lines:
+            for number, line in enumerate(file, 1):
+                if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+                    place = f"line {number} of {path}"
+                    yield _record_document(_parse(line, place), columns, place)
+        elif kind != ".json":
+            yield file.read()
+        elif (text := file.read()).strip():
+            if isinstance(content := _parse(text, path), list):
+                yield from (_record_document(x, columns, f"item {n} of {path}") for n, x in enumerate(content, 1))
+            elif among_texts and not columns.any_in(re.findall(r'"([^"\\\n]*)"\s*:', text)):  # a key at any depth
+                yield text
+            else:
+                yield _record_document(content, columns, path)
 
 
-def _parsed(text: str) -> Any:
-    """The list or object, or else the reason why there is none."""
+def _starts_as_json_lines(path: Path, columns: Columns) -> bool:
+    """For names such as part-00000 and train.json: the first line is a record, or the first two are objects."""
+    with _open_text(path) as file:
+        lines = chain(filter(str.strip, file), ["", ""])
+        try:
+            first = json.loads(next(lines))
+            return isinstance(first, dict) and (columns.any_in(list(first)) or next(lines).lstrip()[:1] == "{")
+        except (ValueError, RecursionError):
+            return False
+
+
+def _parse(text: str, place: object) -> Any:
     try:
-        content = json.loads(text)
-    except json.JSONDecodeError as error:
-        return str(error)
-    return content if isinstance(content, list | dict) else "it holds a single value"
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"Cannot read {place} as JSON ({error}). Give one whole object on each line or, in .json, a list of them."
+        ) from error
 
 
-def _record_text(record: object, column: str | None, place: object) -> str:
+def _record_document(record: object, columns: Columns, place: object) -> str:
     if isinstance(record, str):
         return record
-    name = pick_column(record if isinstance(record, dict) else (), column, place)
-    return cell_text(record[name], name, place)  # type: ignore[index]
-
-
-_READERS = {
-    ".csv": delimited_texts,
-    ".tsv": delimited_texts,
-    ".jsonl": _json_lines_texts,
-    ".ndjson": _json_lines_texts,
-    ".parquet": _parquet_texts,
-}
+    return columns.record_document(record if isinstance(record, dict) else {}, place)

@@ -1,31 +1,29 @@
 """A corpus as rows of one length, in which documents follow each other."""
 
 import zlib
-from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
+import pyarrow
 import torch
-from datasets import Dataset, Features, List, Value
-from datasets.fingerprint import Hasher
+from datasets import Dataset
 from pyarrow import compute
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..modeling.inputs import IGNORED
-from .columns import TEXT
-from .progress import progress
+from .published import dataset_documents
 from .running_text import text_lengths
+from .storage import batched, temporary_dataset
 from .tokens import encode, opening, pieces
 
-_FEATURES = Features({"tokens": List(Value("int32")), "opens": Value("bool")})  # a piece; whether it opens a document
-_TOKENISING = 1  # part of the cache's key: raise it when a text would be tokenised differently
-_BATCH_CHARACTERS, _PIECES_AT_ONCE = 2**22, 32
+# A row is a piece of a document, and whether it is the first.
+_SCHEMA = pyarrow.schema({"tokens": pyarrow.list_(pyarrow.int32()), "opens": pyarrow.bool_()})
+_PIECES_AT_ONCE = 32
 
 
 class PackedRows(torch.utils.data.Dataset):
-    """Every token once, read from `datasets`' on-disk cache. A document that doesn't fit goes on in the next row."""
+    """Every token once, read from a temporary file. A document that doesn't fit goes on in the next row."""
 
     def __init__(self, texts: Dataset, tokenizer: PreTrainedTokenizerBase, length: int) -> None:
         self.pieces, self.length = _tokenised(texts, tokenizer).with_format("arrow"), length
@@ -68,22 +66,7 @@ def _tokenised(texts: Dataset, tokenizer: PreTrainedTokenizerBase) -> Dataset:
             group = flat[n : n + _PIECES_AT_ONCE]
             for ids, (_, opens, closes) in zip(encode(tokenizer, [x[0] for x in group]), group, strict=True):
                 tokens.append(np.array(start * opens + ids + end * closes, np.int32))
-            bar.update(sum(len(x[0]) for x in group))
         return {"tokens": tokens, "opens": [opens for _, opens, _ in flat]}
 
-    # Named here, or `map` would keep the result in memory, or write it into the folder of a saved dataset.
-    key = Hasher.hash((_TOKENISING, texts, tokenizer))
-    file = Path(datasets.config.HF_DATASETS_CACHE, "fewkeys", f"tokens-{key}.arrow")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    n_characters = int(text_lengths(texts).sum())
-    with progress("Tokenising", n_characters) as bar:
-        return texts.map(
-            tokenise,
-            input_columns=TEXT,
-            remove_columns=[TEXT],
-            features=_FEATURES,
-            batched=True,
-            batch_size=min(1000, 1 + _BATCH_CHARACTERS * len(texts) // n_characters),
-            cache_file_name=str(file),
-            new_fingerprint=key,
-        )
+    batches = batched(dataset_documents(texts), "Tokenising", int(text_lengths(texts).sum()))
+    return temporary_dataset(map(tokenise, batches), _SCHEMA)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .columns import TEXT, pick_column
+from .columns import TEXT, Columns
 from .files import read_dataset
 
 _BETWEEN = "\n\n"
@@ -50,10 +50,10 @@ def _texts(data: Any, enough: int) -> Any:
         return read_dataset([data])
     if isinstance(data, list | tuple) and data and all(map(_is_path, data)):
         return read_dataset(data)
-    if _is_from_datasets(data, "Column") or _is_from_datasets(data, "Dataset"):
+    dataset, column = (data.source, data.column_name) if _is_from_datasets(data, "Column") else (data, None)
+    if _is_from_datasets(dataset, "Dataset"):
         from .published import only_text
 
-        dataset, column = (data, None) if hasattr(data, "column_names") else (data.source, data.column_name)
         return only_text(dataset, column, "The dataset")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ValueError(
@@ -61,7 +61,7 @@ def _texts(data: Any, enough: int) -> Any:
         )
     texts, size, is_stream = [], 0, not hasattr(data, "__len__")
     for item in data:
-        text = item[pick_column(item, None, "A row of the data")] if isinstance(item, Mapping) else item
+        text = Columns().record_document(dict(item), "A row of the data") if isinstance(item, Mapping) else item
         if not isinstance(text, str | None):
             raise ValueError(f"data must hold texts, but holds a {type(text).__name__}.")
         if text and text.strip():

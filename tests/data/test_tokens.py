@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -48,6 +49,13 @@ def test_every_kind_of_data_gives_the_same_passages(tmp_path):
         assert torch.equal(passages(data, WITH_BOS, 20, 4), expected)
 
 
+def test_a_datasets_transform_and_nested_columns_are_followed():
+    table = Dataset.from_dict({"text": ["w5 w6"], "post": [{"body": "w7 w8"}]})
+    transformed = table.with_transform(lambda rows: {"text": ["w9 " + x for x in rows["text"]]})
+    assert passages(transformed, PLAIN, 3, 1).tolist() == [[9, 5, 6]]
+    assert passages(table["post"]["body"], PLAIN, 2, 1).tolist() == [[7, 8]]
+
+
 def test_a_few_passages_need_little_of_a_large_or_endless_corpus(monkeypatch):
     seen, text = [], words(range(1000, 2000))
     monkeypatch.setattr(passages_module, "plain_tokens", lambda *x: seen.append(x[1]) or tokens.plain_tokens(*x))
@@ -83,11 +91,6 @@ def test_packed_rows_hold_each_token_once_and_restart_with_each_document(sizes, 
         )
 
 
-def test_tokens_are_cached_on_disk_by_text_and_tokenizer():
-    def rows(text, tokenizer):
-        return PackedRows(Dataset.from_dict({"text": [text]}), tokenizer, 3)
-
-    first, again = rows("w5 w6", PLAIN), rows("w5 w6", PLAIN)
-    assert first.pieces.cache_files == again.pieces.cache_files != []
-    assert rows("w5 w7", PLAIN)[0]["input_ids"].tolist() == [5, 7, EOS]
-    assert rows("w5 w6", WITH_BOS)[0]["input_ids"].tolist() == [BOS, 5, 6]
+def test_rows_can_be_sent_to_a_data_loaders_worker():
+    rows = PackedRows(Dataset.from_dict({"text": ["w5 w6"]}), WITH_BOS, 3)
+    assert pickle.loads(pickle.dumps(rows))[0]["input_ids"].tolist() == [BOS, 5, 6]
