@@ -50,20 +50,31 @@ def _find_header(lines: list[str], columns: Columns, place: object) -> tuple[int
     if not named:  # the caller's message lists the names in the likeliest header
         return next(((n, x) for n, x in splits if _width(_cells(lines[n], x)) > 1), (whole or [(0, ",")])[0])
     start, separator = named[0]
+
+    def is_outside_quotes(n: int) -> bool:
+        return "".join(lines[:n]).count('"') % 2 == 0
+
+    def heads_rows(n: int, x: str) -> bool:
+        below = next(filter(_width, csv.reader(lines[n + 1 :], delimiter=x)), [])
+        return len(below) > 1 or (n == _TITLE_LINES and x != _NO_SEPARATOR)
+
     if separator == _NO_SEPARATOR:  # a title, too, may be the word "Text"
-        start, separator = next(((n, x) for n, x in named if x != separator and not _is_spaced(lines[n], x)), named[0])
+        tables = ((n, x) for n, x in named if heads_rows(n, x) and is_outside_quotes(n) and not _is_spaced(lines[n], x))
+        start, separator = next(tables, named[0])
     header, is_single = _cells(lines[start], separator), separator == _NO_SEPARATOR
-    is_set_apart = not lines[start - 1].strip() and "".join(lines[:start]).count('"') % 2 == 0
+    is_set_apart = not lines[start - 1].strip() and is_outside_quotes(start)
     has_number = any(cell.strip().isdigit() for cell in header)
 
     def may_be_header(n: int, x: str) -> bool:
         if x == _NO_SEPARATOR:
-            return (is_single or (n, x) in named) and not is_set_apart and not lines[n].startswith(("sep=", "# "))
-        width = _width(_cells(lines[n], x))
+            may_be_cell = not heads_rows(start, separator) or (n, x) in named
+            return may_be_cell and not is_set_apart and not lines[n].startswith(("sep=", "# "))
+        if (width := _width(cells := _cells(lines[n], x))) < 2:
+            return False
+        is_prose = _is_spaced(lines[n], x) and " " in cells[0]  # "Exported today, by me"
         if x != separator:
-            return width > 1 and (is_single or (start, x) in splits) and not _is_spaced(lines[n], x)
-        is_prose = _is_spaced(lines[n], x) and not _is_spaced(lines[start], x)
-        return width > 1 and (has_number or (width >= _width(header) and not is_prose))
+            return (is_single or (start, x) in splits) and not is_prose
+        return has_number or (width >= _width(header) and (not is_prose or _is_spaced(lines[start], x)))
 
     if above := [(n, x) for n, x in splits + whole if n < start and may_be_header(n, x)]:
         n, x = above[0]

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,12 +17,15 @@ from .delimited import delimited_documents
 _COMPRESSION = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _DELIMITED, _JSON_LINES = (".csv", ".tsv", ".tab", ".psv"), (".jsonl", ".ndjson", ".jsonlines")
 TABLES = (*_DELIMITED, *_JSON_LINES, ".json", ".parquet")
+_JSON_KEY, _JSON_LIST = re.compile(r'"([^"\\\n]*)"\s*:'), re.compile(r'\s*\[\s*\{\s*"')
+_HEAD = 8192  # characters
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
 def extension(path: Path) -> str:
-    """In lower case, and without that of the compression."""
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSION else path).suffix.lower()
+    """In lower case, and without that of the compression, of a backup or of a numbered part."""
+    suffixes = [x for x in map(str.lower, path.suffixes) if x not in (*_COMPRESSION, ".bak") and not x[1:].isdigit()]
+    return suffixes[-1] if suffixes else ""
 
 
 def is_readable(path: Path) -> bool:
@@ -30,7 +34,7 @@ def is_readable(path: Path) -> bool:
         return True
     try:
         with _open_text(path, errors="replace") as file:
-            head = file.read(8192)
+            head = file.read(_HEAD)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
     # A tenth of random bytes are control characters.
@@ -63,11 +67,12 @@ def _documents(path: Path, columns: Columns, among_texts: bool) -> Iterator[str]
             for batch in table.iter_batches(batch_size=256, columns=list(set(names))):
                 yield from (columns.document([row[name] for name in names], path) for row in batch.to_pylist())
         return
-    is_json_lines = kind in _JSON_LINES or (kind not in (".txt", *_DELIMITED) and _starts_as_json_lines(path, columns))
+    if kind not in (".txt", *_DELIMITED, *_JSON_LINES):
+        kind = _json_format(path, columns) or kind
     with _open_text(path) as file:
         if kind in _DELIMITED:
             yield from delimited_documents(file, columns, path)
-        elif is_json_lines:
+        elif kind in _JSON_LINES:
             for number, line in enumerate(file, 1):
                 if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
                     place = f"line {number} of {path}"
@@ -77,29 +82,32 @@ def _documents(path: Path, columns: Columns, among_texts: bool) -> Iterator[str]
         elif (text := file.read()).strip():
             if isinstance(content := _parse(text, path), list):
                 yield from (_record_document(x, columns, f"item {n} of {path}") for n, x in enumerate(content, 1))
-            elif among_texts and not columns.any_in(re.findall(r'"([^"\\\n]*)"\s*:', text)):  # a key at any depth
+            elif among_texts and not columns.any_in(_JSON_KEY.findall(text)):
                 yield text
             else:
                 yield _record_document(content, columns, path)
 
 
-def _starts_as_json_lines(path: Path, columns: Columns) -> bool:
-    """For names such as part-00000 and train.json: the first line is a record, or the first two are objects."""
+def _json_format(path: Path, columns: Columns) -> str | None:
+    """The extension that suits a file such as part-00000, if it starts with JSON records."""
     with _open_text(path) as file:
-        lines = chain(filter(str.strip, file), ["", ""])
-        try:
+        if _JSON_LIST.match(head := file.read(_HEAD)) and columns.any_in(_JSON_KEY.findall(head)):
+            return ".json"
+        lines = chain(filter(str.strip, chain((head + file.readline()).split("\n"), file)), ["", ""])
+        with suppress(ValueError, RecursionError):
             first = json.loads(next(lines))
-            return isinstance(first, dict) and (columns.any_in(list(first)) or next(lines).lstrip()[:1] == "{")
-        except (ValueError, RecursionError):
-            return False
+            if isinstance(first, dict) and (columns.any_in(list(first)) or next(lines).lstrip().startswith("{")):
+                return ".jsonl"
+    return None
 
 
 def _parse(text: str, place: object) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
+        reason = str(error) if isinstance(place, Path) else str(error).replace("line 1 column", "column")
         raise ValueError(
-            f"Cannot read {place} as JSON ({error}). Give one whole object on each line or, in .json, a list of them."
+            f"Cannot read {place} as JSON ({reason}). Give one whole object on each line or, in .json, a list of them."
         ) from error
 
 

@@ -12,6 +12,7 @@ from .columns import Columns
 from .formats import TABLES, extension, file_documents, is_readable
 
 _FORMATS = "text, JSON Lines, CSV, TSV or Parquet"
+_ARCHIVES = (".xz", ".lzma", ".zip", ".7z", ".br", ".gzip", ".zstd", ".snappy")  # which cannot be read
 
 
 def local_documents(path: Path, columns: Columns) -> Iterator[str]:
@@ -22,7 +23,8 @@ def local_documents(path: Path, columns: Columns) -> Iterator[str]:
     readable = {file: file.is_file() and is_readable(file) for file in (_walk(path) if path.is_dir() else [path])}
     files, left_out = [x for x in readable if readable[x]], [x for x in readable if not readable[x]]
     for file in left_out:
-        if file == path or {".txt", *TABLES} & set(map(str.lower, file.suffixes)):
+        unpacked = file.with_suffix("") if file.suffix.lower() in _ARCHIVES else file
+        if file == path or extension(unpacked) in (".txt", *TABLES):
             if not file.is_file():
                 raise ValueError(f"{file} is a pipe, a device or a broken link. Save its text to a file first.")
             raise ValueError(f"{file} is a binary file. Give {_FORMATS}, plain or compressed as .gz, .bz2 or .zst.")

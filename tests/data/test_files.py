@@ -63,7 +63,8 @@ FORMS = {
     "[a]*?.csv": table(),
     "plain.jsonlines": LINES,
     "part-00000": LINES,
-    "train.jsonl.1": LINES,
+    "part-00001": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "train.csv.1": table(),
     "PACKED.CSV.GZ": gzip.compress(table().encode()),
     "plain.jsonl": LINES,
     "windows.JSONL": ("\n" + LINES + '{"text": null}\n\n').replace("\n", "\r\n").encode("utf-8-sig"),
@@ -106,8 +107,14 @@ def test_no_cell_is_taken_for_the_header(write, name, separator, cell):
 
 
 def test_a_single_column_keeps_every_row(write):
-    texts = ["We take images, text, and audio", "text", "```"]
+    texts = ["We take images, text, and audio", "image|text", "text", "```"]
     assert list(read_texts([write("a.csv", "\n".join(["text", *texts]))])) == texts
+
+
+def test_a_cell_may_hold_a_table(write):
+    texts = ["A table:\n\nid,text\n1,a", "b"]
+    for header in ["text"], ["id", "text"]:
+        assert list(read_texts([write("a.csv", table(header=header, texts=texts))])) == texts
 
 
 def test_several_columns_add_up_in_the_order_given(write):
@@ -203,7 +210,9 @@ def test_a_saved_dataset_is_read_as_one(write):
         ("a.csv", "id,text,note\n1,a,\n2,b, c,\n", "Line 3 of a.csv is ambiguous"),
         ("a.csv", "id,type,message\n1,image,a\n2,text,b\n3,text,c", "line 1, which has: 'id', 'type', 'message'"),
         ("a.csv", "type, message\ntext, a\nimage, b", "line 1, which has: 'type', 'message'"),
+        ("a.csv", "type, message\ntext,a\nimage,b", "line 1, which has: 'type', 'message'"),
         ("a.csv", ",type\n0,text\n1,image", "line 1, which has: '', 'type'"),
+        ("a.csv", "body\nWe take images, text, and audio", "line 1, which has: 'body'"),
         ("a.csv", "type\ntext\nimage", "line 1, which has: 'type'"),
         ("a.csv", 'id,body\n1,"a\n\ntext\nb"', "line 1, which has: 'id', 'body'"),
         ("a.csv", "text\nimage|text\na|b", "header of a.csv is ambiguous"),
