@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TESTS ?= tests
+# Prints the same for a Python and for a virtual environment that it made. Fails if it is too old.
+IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test outside lint install dev
+.PHONY: demo test outside lint install dev always
 
 # The prompt is the language reference's chapter on types, which ships with Python.
 demo: install
@@ -26,10 +28,21 @@ lint: dev
 install: .venv/.installed
 dev: .venv/.dev-installed
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# Checked on every run. A working .venv is kept unless PYTHON is given and is not the one that made it.
+.venv/pyvenv.cfg: always
+	@if made_by=$$($(BIN)/python -c '$(IDENTIFY)' 2>/dev/null) && $(BIN)/pip --version >/dev/null 2>&1; then \
+		[ "$(origin PYTHON)" != file ] || exit 0; \
+	else made_by=; fi; \
+	if ! wanted=$$($(PYTHON) -c '$(IDENTIFY)' 2>/dev/null); then \
+		echo "fewkeys needs Python 3.11 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)." \
+			"Name another, as in: make PYTHON=python3.12" >&2; \
+		exit 1; \
+	fi; \
+	[ "$$made_by" != "$$wanted" ] || exit 0; \
+	[ ! -e .venv ] || echo "Making .venv anew, since it is broken or another Python made it."; \
+	rm -rf .venv && $(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(INSTALL) --editable .
 	touch $@
