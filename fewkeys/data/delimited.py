@@ -14,7 +14,7 @@ _TITLE_LINES = 20  # at most, above the header
 
 def delimited_documents(file: TextIO, columns: Columns, place: object) -> Iterator[str]:
     csv.field_size_limit(2**31 - 1)  # a cell may hold a book
-    head = list(islice(file, _TITLE_LINES + 1))
+    head = list(islice(file, _TITLE_LINES + 2))  # with the header and a row
     if not "".join(head).strip() and not any(map(str.strip, file)):
         return
     start, separator = _find_header(head, columns, place)
@@ -44,46 +44,45 @@ def delimited_documents(file: TextIO, columns: Columns, place: object) -> Iterat
 
 def _find_header(lines: list[str], columns: Columns, place: object) -> tuple[int, str]:
     """The index and separator of the first line that names a column, if no line above may be the header instead."""
-    splits = [(n, x) for n, line in enumerate(lines) for x in _SEPARATORS if len(_cells(line, x)) > 1]
-    whole = [(n, _NO_SEPARATOR) for n, line in enumerate(lines) if line.strip()]
-    named = sorted((n, x) for n, x in splits + whole if columns.any_in(_cells(lines[n], x)))
-    if not named:  # the caller's message lists the names in the likeliest header
-        return next(((n, x) for n, x in splits if _width(_cells(lines[n], x)) > 1), (whole or [(0, ",")])[0])
+    readings = [(n, x) for n, line in enumerate(lines) for x in _SEPARATORS if len(_cells(line, x)) > 1]
+    readings += [(n, _NO_SEPARATOR) for n, line in enumerate(lines) if line.strip()]
+    widths = {(n, x): _width(_cells(lines[n], x)) for n, x in readings}
+    if not (named := sorted((n, x) for n, x in readings if columns.any_in(_cells(lines[n], x)))):
+        return max(readings, key=lambda x: widths[x] > 1, default=(0, ","))  # the caller lists this line's names
+    unquoted = [(n, x) for n, x in named if "".join(lines[:n]).count('"') % 2 == 0]
+    tables = [(n, x) for n, x in named if _starts_table(lines[n:], x)]
     start, separator = named[0]
-
-    def is_outside_quotes(n: int) -> bool:
-        return "".join(lines[:n]).count('"') % 2 == 0
-
-    def heads_rows(n: int, x: str) -> bool:
-        below = next(filter(_width, csv.reader(lines[n + 1 :], delimiter=x)), [])
-        return len(below) > 1 or (n == _TITLE_LINES and x != _NO_SEPARATOR)
-
     if separator == _NO_SEPARATOR:  # a title, too, may be the word "Text"
-        tables = ((n, x) for n, x in named if heads_rows(n, x) and is_outside_quotes(n) and not _is_spaced(lines[n], x))
-        start, separator = next(tables, named[0])
-    header, is_single = _cells(lines[start], separator), separator == _NO_SEPARATOR
-    is_set_apart = not lines[start - 1].strip() and is_outside_quotes(start)
-    has_number = any(cell.strip().isdigit() for cell in header)
-
-    def may_be_header(n: int, x: str) -> bool:
-        if x == _NO_SEPARATOR:
-            may_be_cell = not heads_rows(start, separator) or (n, x) in named
-            return may_be_cell and not is_set_apart and not lines[n].startswith(("sep=", "# "))
-        if (width := _width(cells := _cells(lines[n], x))) < 2:
-            return False
-        is_prose = _is_spaced(lines[n], x) and " " in cells[0]  # "Exported today, by me"
-        if x != separator:
-            return (is_single or (start, x) in splits) and not is_prose
-        return has_number or (width >= _width(header) and (not is_prose or _is_spaced(lines[start], x)))
-
-    if above := [(n, x) for n, x in splits + whole if n < start and may_be_header(n, x)]:
-        n, x = above[0]
-        raise ValueError(
-            f"The header of {place} is ambiguous: line {start + 1} names the column, but may be a row under line "
-            f"{n + 1}, which has: {', '.join(repr(cell[:40]) for cell in _cells(lines[n], x)[:30])}. Choose one of "
-            "those with --column, or delete the lines above the header."
+        start, separator = next(
+            ((n, x) for n, x in tables if (n, x) in unquoted and not _is_spaced(lines[n], x)), named[0]
         )
+    is_set_apart = not lines[start - 1].strip() and (start, separator) in unquoted
+    for n, x in (reading for reading in readings if reading[0] < start):
+        if x == _NO_SEPARATOR:
+            may_be_cell = (start, separator) not in tables or (n, x) in named
+            is_rival = may_be_cell and not is_set_apart and not lines[n].startswith(("sep=", "# "))
+        else:
+            is_rival = ((start, x) in widths or separator == _NO_SEPARATOR) and _may_head(lines[n], lines[start], x)
+        if is_rival:
+            raise ValueError(
+                f"The header of {place} is ambiguous: line {start + 1} names the column, but may be a row under line "
+                f"{n + 1}, which has: {', '.join(repr(cell[:40]) for cell in _cells(lines[n], x)[:30])}. Choose one of "
+                "those with --column, or delete the lines above the header."
+            )
     return start, separator
+
+
+def _starts_table(lines: list[str], separator: str) -> bool:
+    """Whether the row after the first line has several cells."""
+    return len(next(filter(_width, csv.reader(lines[1:], delimiter=separator)), [])) > 1
+
+
+def _may_head(line: str, row: str, separator: str) -> bool:
+    """Whether `line` may be the header of `row`. A title is narrower, or is prose such as "Exported today, by me"."""
+    names, cells = _cells(line, separator), _cells(row, separator)
+    is_prose = _is_spaced(line, separator) and " " in names[0] and not _is_spaced(row, separator)
+    has_number = any(cell.strip().isdigit() for cell in cells)
+    return _width(names) > 1 and (has_number or (_width(names) >= _width(cells) and not is_prose))
 
 
 def _cells(line: str, separator: str) -> list[str]:
