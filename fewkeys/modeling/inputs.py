@@ -17,7 +17,7 @@ def live_tokens(
     if not batch or not length:
         raise ValueError(f"The input has {batch} rows of {length} tokens. Pass at least one token.")
     if attention_mask is None:
-        attention_mask = x.new_ones(batch, length, dtype=torch.bool)
+        attention_mask = torch.ones(batch, length, dtype=torch.bool, device=x.device)
     shape = tuple(getattr(attention_mask, "shape", ()))
     if len(shape) != 2 or shape[0] != batch or shape[1] < length:
         raise ValueError(

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from ..configuration.base import FewKeysConfig
+from ..ops.modes import is_transformed
 
 Initializer = Callable[[Tensor], object]
 _CPU_PIECE, _GPU_PIECE = 2**10, 2**16  # tokens
@@ -57,7 +58,7 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda and x.dtype == self.weight.dtype:  # one fused kernel
             return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
-        if x.is_cpu and x.requires_grad:  # autograd would keep float32 copies of x
+        if x.is_cpu and x.requires_grad and not is_transformed(x):  # autograd would keep float32 copies of x
             normed = checkpoint(
                 F.rms_norm, x, x.shape[-1:], eps=self.eps, use_reentrant=False, preserve_rng_state=False
             )

@@ -11,6 +11,7 @@ from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
 from ..ops.dispatch import Routes
 from ..ops.layout import assign_slots
+from ..ops.modes import refuse_vmap
 from ..ops.types import accumulation_dtype
 from .attention import Step, WindowAttention
 from .backbone import FewKeysModel
@@ -75,6 +76,7 @@ def _pack(heads: Tensor, routed: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, 
     """The token at each head's places and whether it is active, given each token's rank among the head's new ones."""
     batch, n_heads, length = routed.shape
     columns = torch.arange(length, device=rank.device)
+    refuse_vmap(rank)
     width = max(int(rank[..., -1].max()) + 1, 1)
     # Unused places name the last token, so that bounds never fall along a head.
     tokens = rank.new_full((batch, n_heads, width + 1), length - 1)

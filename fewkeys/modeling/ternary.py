@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.modes import is_transformed
 from ..ops.types import accumulation_dtype
 from .layers import in_pieces
 
@@ -17,7 +18,8 @@ _SPLITTING_INITS = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")  # t
 
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
-    return rounded + (x - x.detach()) if torch.is_grad_enabled() and x.requires_grad else rounded
+    differentiated = (torch.is_grad_enabled() and x.requires_grad) or is_transformed(x)
+    return rounded + (x - x.detach()) if differentiated else rounded
 
 
 def _ternary(weight: Tensor) -> Tensor:
@@ -66,7 +68,7 @@ class TernaryLinear(nn.Linear):
         weight: Any = self.weight
         # FSDP frees a gathered weight but keeps its object, so a rounded copy would undo the sharding.
         sharded = getattr(self, "_is_fsdp_managed_module", False)
-        if self.training or torch.is_grad_enabled() or sharded or self.weight_is_adapted:
+        if self.training or torch.is_grad_enabled() or sharded or self.weight_is_adapted or is_transformed(weight):
             self.forget()
             return _straight_through(weight, _ternary(weight))
         kept = self._rounded_from is not None and hasattr(weight, "rounded")

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .modes import is_transformed
+
 
 class Routes(NamedTuple):
     tokens: Tensor  # (places,): the token at each place; an unused place names any
@@ -19,8 +21,8 @@ class Routes(NamedTuple):
 def _move(x: Tensor, routes: Routes, to_heads: bool) -> Tensor:
     if to_heads:
         return x.index_select(0, routes.tokens)
-    if x.is_cuda:  # where embedding_bag is several times slower than two passes
-        by_place = x.index_select(0, routes.places.flatten()).unflatten(0, routes.places.shape)
+    if x.is_cuda or is_transformed(x):  # embedding_bag is several times slower on a GPU, and has no forward mode
+        by_place = x.index_select(0, routes.places.flatten()).view(*routes.places.shape, -1)
         return by_place.sum(1, dtype=x.dtype).mul_(routes.live)
     counted = routes.live.to(x.dtype).expand_as(routes.places)
     return F.embedding_bag(routes.places, x.contiguous(), per_sample_weights=counted, mode="sum")
@@ -39,4 +41,6 @@ class _Move(torch.autograd.Function):
 
 def move(x: Tensor, routes: Routes, to_heads: bool) -> Tensor:
     """(tokens, d) -> (places, d), or back. What happens in between must ignore the unused places."""
-    return _Move.apply(x, routes, to_heads) if torch.is_grad_enabled() else _move(x, routes, to_heads)
+    if torch.is_grad_enabled() and not is_transformed(x):
+        return _Move.apply(x, routes, to_heads)
+    return _move(x, routes, to_heads)

@@ -9,11 +9,14 @@ import copy
 import torch
 from torch import Tensor
 
+from .modes import refuse_export, refuse_vmap
 from .types import Memo, Span
 
 
 def document_starts(live: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Tensor | None:
     """(B, T): the tokens that open a document, or None if nothing says so."""
+    refuse_export()  # every forward comes here first
+    refuse_vmap(live, position_ids, cu_seq_lens)
     starts = None if position_ids is None else live & (position_ids == 0)
     if cu_seq_lens is not None:
         listed = torch.isin(torch.arange(live.numel(), device=live.device), cu_seq_lens.to(live.device)).view_as(live)

@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import attend_sparse, attend_with_dots, resolve_backend, select_sparse
+from .autograd import attend_with_grad
+from .backends import resolve_backend
+from .custom_ops import attend_sparse, attend_with_dots, select_sparse
 from .eager import attend_eager, select_eager
 from .layout import Layout
+from .modes import first_order_only, refuse_export, refuse_transforms
 from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
 
 
@@ -27,6 +30,7 @@ class Primitives:
     def __init__(
         self, backend: str, q: Tensor, scale: float | None = None, dropout: float = 0.0, n_keys: int = 2**30
     ) -> None:
+        refuse_export()
         self.backend = resolve_backend(backend, q, dropout, n_keys)
         self.scale = q.shape[-1] ** -0.5 if scale is None else scale
         self.dropout = dropout
@@ -36,9 +40,10 @@ class Primitives:
         return self._attend(q, k, v, AttentionParams(span, self.scale, skip=skip, dropout=self.dropout))
 
     def scoring_band(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> tuple[Partial, ScoringHeads]:
-        """A band, and its heads as voters on the same keys, which reuse what the band has worked out."""
+        """A band, and its heads as scorers on the same keys, which reuse what the band has worked out."""
         dots = None
         if self.backend == "triton" and q.shape[2] == 1 and not torch.is_grad_enabled():
+            refuse_transforms(q, k, v)
             result, dots = attend_with_dots(q, k, v, span, self.scale)
         else:
             result = self.band(q, k, v, span)
@@ -59,22 +64,25 @@ class Primitives:
         # Elsewhere PyTorch's attention may fall back to building every score.
         fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
         if span.causal and fused and self.backend not in ("eager", "llvm") and not self.dropout:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
+            refuse_transforms(q, k, v)
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
+            if not torch.compiler.is_compiling() and out.grad_fn is not None:  # PyTorch's error names no way out
+                out.grad_fn.register_hook(lambda grads, _: first_order_only(grads))
+            return out
         return self.band(q, k, v, span).out
 
-    def select(self, voters: list[ScoringHeads], ballot: TopK) -> Tensor:
+    def select(self, scorers: list[ScoringHeads], topk: TopK) -> Tensor:
         """(B, lists, T, n <= count): the best candidates in no set order, ties to the earlier, -1 where too few."""
-        q, k = voters[-1].q, voters[-1].k
-        n_candidates = k.shape[2] // ballot.pool
-        if ballot.count == 0 or ballot.count >= n_candidates:
-            ids = torch.arange(min(ballot.count, n_candidates), device=q.device, dtype=torch.int32)
-            return torch.where(ballot.candidates.covers(ids), ids, -1).expand(
-                len(q), ballot.lists or q.shape[1], -1, -1
-            )
+        q, k = scorers[-1].q, scorers[-1].k
+        n_candidates = k.shape[2] // topk.pool
+        if topk.count == 0 or topk.count >= n_candidates:
+            ids = torch.arange(min(topk.count, n_candidates), device=q.device, dtype=torch.int32)
+            return torch.where(topk.candidates.covers(ids), ids, -1).expand(len(q), topk.lists or q.shape[1], -1, -1)
         with torch.no_grad(), _without_autocast(q):  # torch.compile cannot follow no_grad as a decorator here
             if self.backend == "eager":
-                return select_eager(voters, ballot, self.scale)
-            return select_sparse(self.backend, voters, ballot, self.scale)
+                return select_eager(scorers, topk, self.scale)
+            refuse_transforms(q, k)
+            return select_sparse(self.backend, scorers, topk, self.scale)
 
     def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""
@@ -94,8 +102,11 @@ class Primitives:
             return parts[0].out
         return self.mix([part.out for part in parts], torch.stack([part.lse for part in parts]).softmax(0))
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
         with _without_autocast(q):
             if self.backend == "eager":
-                return attend_eager(q, k, v, reading)
-            return attend_sparse(self.backend, q, k, v, reading)
+                return attend_eager(q, k, v, params)
+            refuse_transforms(q, k, v)
+            if params.dropout or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+                return attend_with_grad(self.backend, q, k, v, params)
+            return attend_sparse(self.backend, q, k, v, params)

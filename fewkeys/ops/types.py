@@ -13,6 +13,10 @@ from torch import Tensor
 # The log-sum-exp of a query that sees nothing. Finite, so that merging such parts makes no NaN.
 EMPTY = -1e30
 
+# Exponentials underflow near 2 ** -100, so summed probabilities below this may tie where they should not. A query
+# whose top-k reaches so low is ranked by their logarithms instead, which costs more.
+MIN_PROBABILITY = 2.0**-64
+
 Result = TypeVar("Result")
 
 
@@ -100,7 +104,7 @@ class ScoringHeads(NamedTuple):
 class TopK(NamedTuple):
     """What a selection picks among, and how it scores."""
 
-    candidates: Span  # in units of `pool` keys; each is seen by the last of the voters
+    candidates: Span  # in units of `pool` keys; each is seen by the last of the scorers
     count: int  # type: ignore[assignment]  # hides tuple.count, which nothing needs
     lists: int | None  # probabilities are summed over H / lists heads; None ranks each head's own logits
     pool: int = 1  # a candidate's score is the sum over this many keys

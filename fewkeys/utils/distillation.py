@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..ops.modes import first_order_only, is_transformed
 from ..ops.types import accumulation_dtype
 
 _CPU_PIECE, _GPU_PIECE = 2**18, 2**26  # logits at a time: on a CPU, their float32 copies stay in its cache
+_FIRST_ORDER_ONLY = (
+    "distillation_loss supports no second derivative, forward-mode AD or torch.func. Use torch.nn.functional.kl_div."
+)
 
 
 def distillation_loss(
@@ -33,6 +36,8 @@ def distillation_loss(
 
 def token_divergences(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
     """(n, vocabulary) twice -> (n,): KL(teacher || student)."""
+    if is_transformed(student_logits):
+        raise NotImplementedError(_FIRST_ORDER_ONLY)
     return _Divergence.apply(student_logits, teacher_logits)
 
 
@@ -43,20 +48,19 @@ class _Divergence(torch.autograd.Function):
     def forward(ctx: Any, student: Tensor, teacher: Tensor) -> Tensor:
         dtype = accumulation_dtype(student.dtype)
         divergence = student.new_empty(len(student), dtype=dtype)
-        slope = torch.empty_like(student) if ctx.needs_input_grad[0] else None
+        gradient = torch.empty_like(student) if ctx.needs_input_grad[0] else None
         n_rows = max((_CPU_PIECE if student.is_cpu else _GPU_PIECE) // student.shape[1], 1)
         for first in range(0, len(student), n_rows):
             rows = slice(first, first + n_rows)
             log_q, log_p = student[rows].log_softmax(1, dtype), teacher[rows].log_softmax(1, dtype)
             p = log_p.exp()
             divergence[rows] = log_p.clamp_(min=torch.finfo(dtype).min).sub_(log_q).mul_(p).sum(1)
-            if slope is not None:
-                slope[rows] = log_q.exp_().sub_(p)
-        ctx.save_for_backward(slope)
+            if gradient is not None:
+                gradient[rows] = log_q.exp_().sub_(p)
+        ctx.save_for_backward(gradient, divergence)
         return divergence
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (slope,) = ctx.saved_tensors
-        return slope * grad[:, None].to(slope.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, divergence = ctx.saved_tensors
+        return first_order_only((gradient * grad[:, None].to(gradient.dtype), None), (divergence,), _FIRST_ORDER_ONLY)

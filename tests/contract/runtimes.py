@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fewkeys.ops.backends import LLVM_OBSTACLE
+from fewkeys.ops.cpu.support import llvm_obstacle
 
 RUNTIMES = {
     "eager": ("eager", torch.float64),
@@ -13,7 +13,7 @@ RUNTIMES = {
     "llvm": ("llvm", torch.float32),
     "triton": ("triton", torch.float32),
 }
-DEFAULT_RUNTIMES = {"cpu": ["eager", "tiled", *([] if LLVM_OBSTACLE else ["llvm"])], "cuda": ["tiled", "triton"]}
+DEFAULT_RUNTIMES = {"cpu": ["eager", "tiled", *([] if llvm_obstacle() else ["llvm"])], "cuda": ["tiled", "triton"]}
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4}
 
 

@@ -11,11 +11,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fewkeys.ops.triton import launch
+from fewkeys.ops.triton import launch, selection
 from fewkeys.ops.triton.attention import attend_triton, attend_triton_backward
 from fewkeys.ops.triton.mix import mix_triton
 from fewkeys.ops.triton.rotary import rotate_triton
-from fewkeys.ops.triton.selection import select_triton
+from fewkeys.ops.triton.selection import _select_by_scores, select_triton
 from fewkeys.ops.triton.sift import sift
 from fewkeys.ops.types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
 
@@ -31,12 +31,13 @@ def call_every_kernel(head_size):
     span = Span(torch.zeros(1, 1), torch.arange(1, 4097)[None])
     ids = torch.zeros(1, 2, 4096, 16, dtype=torch.int32)
     for blocks in (None, Blocks(ids[..., :4], 64), Blocks(ids, 1)):
-        reading = AttentionParams(span, 1.0, only=blocks)
-        result = attend_triton(q, k, k, reading)
-        attend_triton_backward(q, k, k, reading, result, result)
+        params = AttentionParams(span, 1.0, only=blocks)
+        result = attend_triton(q, k, k, params)
+        attend_triton_backward(q, k, k, params, result, result)
     attend_triton(q[:, :, :1], k, k, AttentionParams(span.part(slice(1), slice(1)), 1.0, skip=Blocks(ids[:, :, :1], 4)))
     select_triton([ScoringHeads(q, k, span, lse=result.lse)], TopK(span, 13, lists=2, pool=4), 1.0)
     select_triton([ScoringHeads(q, k, span, lse=result.lse)], TopK(span, 16, lists=1), 1.0)
+    _select_by_scores([ScoringHeads(q, k, span, lse=result.lse)], TopK(span, 13, lists=1, pool=4), 1.0, log=True)
     step = ScoringHeads(q[:, :, :1], k, span.part(slice(1), slice(1)))
     select_triton([step._replace(offset=ids[0, 0, :1, :1]), step], TopK(step.span, 16, lists=1), 1.0)
     sift(q, k, span, q.new_empty(1, 8, 4096, 128, dtype=torch.int32))
@@ -57,6 +58,8 @@ def call_the_largest_tiles():
 def main(capability, shared_memory, head_size):
     triton.runtime.driver.set_active(AbsentGPU(capability))
     launch.device_of = lambda _: launch.Device(132, shared_memory)
+    launch.compile_empty_kernel(-1)  # a negative index selects no GPU
+    selection._any = lambda _: False  # no kernel has filled the flags
     needs, run = {}, JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):

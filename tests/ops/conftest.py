@@ -1,10 +1,13 @@
+import importlib.util
+
 import pytest
 import torch
 
-from fewkeys.ops.backends import HAS_TRITON, LLVM_OBSTACLE
+from fewkeys.ops.cpu.support import llvm_obstacle
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = [pytest.mark.triton, pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")]
-needs_llvm = pytest.mark.skipif(LLVM_OBSTACLE is not None, reason=str(LLVM_OBSTACLE))
+needs_llvm = pytest.mark.skipif(llvm_obstacle() is not None, reason=str(llvm_obstacle()))
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

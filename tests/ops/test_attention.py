@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from fewkeys.ops.backends import HAS_TRITON
 from fewkeys.ops.primitives import Primitives
 from fewkeys.ops.rotary import rotate
 from fewkeys.ops.types import EMPTY, Blocks
 
-from .conftest import needs_triton
+from .conftest import HAS_TRITON, needs_triton
 from .problems import Shape, make_layout, make_lists, make_tensors
 
 SHAPES = {
@@ -100,7 +99,7 @@ def test_work_in_pieces_matches_eager(backend, where, call, masked, monkeypatch)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 @pytest.mark.parametrize("call", ["causal", "skip 3", "blocks of 16", "blocks of 3"])
 @pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 80), (4, 128), (16, 64), (2, 256)])
-def test_half_precision_is_about_as_close_as_eager(backend, where, call, dtype, group, head_size):
+def test_half_precision_is_about_as_close_as_eager(backend, where, call, dtype, group, head_size, monkeypatch):
     shape = Shape(queries=700, kv_heads=2, group=group, head_size=head_size, ragged=True)
     if backend == "llvm":
         shape = shape._replace(queries=90, past=100)
@@ -109,6 +108,11 @@ def test_half_precision_is_about_as_close_as_eager(backend, where, call, dtype, 
             pytest.skip("the interpreter has no bfloat16, and only a GPU tiles by head size")
         shape = shape._replace(queries=4 if call == "blocks of 3" else 40, past=100)
     exact = results("eager", CALLS[call], shape, torch.float64, where)
+
+    def rounded_logits(q, k, scale):  # as in transformers' eager attention
+        return (q @ k.repeat_interleave(group, 1).mT).float() * scale
+
+    monkeypatch.setattr("fewkeys.ops.eager._logits", rounded_logits)
     plain, ours = (results(name, CALLS[call], shape, dtype, where) for name in ("eager", backend))
     for n in (0, 2, 3, 4):
         assert (ours[n] - exact[n]).norm() <= 2 * (plain[n] - exact[n]).norm()

@@ -77,7 +77,7 @@ def test_attention(way, draw, dtype, monkeypatch):
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("way", ["logits", "sifted", "pooled", "two voters"])
+@pytest.mark.parametrize("way", ["logits", "sifted", "pooled", "two scorers"])
 def test_selection(way, draw, dtype, monkeypatch):
     """Dot products are exact here, so their ties are. Summed probabilities are only close, so those keys differ."""
     by_head, pool = way in ("logits", "sifted"), draw.randint(1, 5) if way == "pooled" else 1
@@ -86,17 +86,17 @@ def test_selection(way, draw, dtype, monkeypatch):
     if by_head:
         k = k[:, :, torch.arange(n_keys) % draw.choice([n_keys, 64, 29, 1])]
     candidates = Span(-(-span.lo // pool), span.hi // pool, width=span.width // pool + 1)
-    lists = None if by_head else 1 if way == "two voters" else draw.choice([shape.kv_heads, 1])
-    ballot, offset = TopK(candidates, draw.randint(1, 20), lists, pool), torch.tensor([[20], [7]])
+    lists = None if by_head else 1 if way == "two scorers" else draw.choice([shape.kv_heads, 1])
+    topk, offset = TopK(candidates, draw.randint(1, 20), lists, pool), torch.tensor([[20], [7]])
     window = Span((span.lo - offset).clamp(min=0), (span.hi - offset).clamp(max=n_keys - 20))
 
     @torch.no_grad()
     def picks(backend, dtype):
         ops, inputs = Primitives(backend, q.to(dtype)), [x.to(dtype) for x in (q, k, v)]
-        voters = [ops.scoring_band(*inputs, span)[1] if way == "pooled" else ScoringHeads(*inputs[:2], span)]
-        if way == "two voters":
-            voters.insert(0, ScoringHeads(inputs[0], inputs[2][:, :, 20:], window, offset))
-        return ops.select(voters, ballot).sort().values
+        scorers = [ops.scoring_band(*inputs, span)[1] if way == "pooled" else ScoringHeads(*inputs[:2], span)]
+        if way == "two scorers":
+            scorers.insert(0, ScoringHeads(inputs[0], inputs[2][:, :, 20:], window, offset))
+        return ops.select(scorers, topk).sort().values
 
     monkeypatch.setattr(selection, "_is_worth_sifting", lambda *_: way == "sifted")
     run = draw.choice([4, 1])

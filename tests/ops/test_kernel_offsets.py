@@ -13,7 +13,7 @@ from .conftest import KERNEL_DEVICE
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="hooks into the interpreter")]
 
-from fewkeys.ops.triton import attention, band_tiles, by_block, launch, mix, rotary, selection, sift  # noqa: E402
+from fewkeys.ops.triton import attention, band_tiles, by_block, launch, mix, rotary, selection  # noqa: E402
 
 from .interpreting import CONSUMER, HOPPER, OverflowCheck  # noqa: E402
 
@@ -47,13 +47,13 @@ def call_every_kernel(q, k, v, patch):
     blocks, keys = (Blocks(indices(rows, KV_HEADS, length, n), size) for n, size in ((64, 64), (2048, 1)))
     for only, masked in ((None, False), (keys, True), (keys, False), (blocks, False)):
         patch(attention, "_masking_is_cheaper", lambda *_, masked=masked: masked)
-        reading = AttentionParams(span, 1.0, only)
-        result = attention.attend_triton(q, k, v, reading)
-        attention.attend_triton_backward(q, k, v, reading, result, result)
-    voters = ScoringHeads(q, k, span)
-    selection.select_triton([voters], TopK(span, 16, KV_HEADS, pool=3), 1.0)
-    selection.select_triton([voters._replace(offset=indices(rows, 1)), voters], TopK(span, 256, lists=1), 1.0)
-    selection.select_triton([voters], TopK(span, 256, lists=None), 1.0)
+        params = AttentionParams(span, 1.0, only)
+        result = attention.attend_triton(q, k, v, params)
+        attention.attend_triton_backward(q, k, v, params, result, result)
+    scorers = ScoringHeads(q, k, span)
+    selection.select_triton([scorers], TopK(span, 16, KV_HEADS, pool=3), 1.0)
+    selection.select_triton([scorers._replace(offset=indices(rows, 1)), scorers], TopK(span, 256, lists=1), 1.0)
+    selection.select_triton([scorers], TopK(span, 256, lists=None), 1.0)
     rotary.rotate_triton(q, *[vectors(rows, 1, length)] * 2)
     weights = torch.empty(2, 1, 1, 1, device="meta", requires_grad=True)
     torch.autograd.grad(mix.mix_triton([q, q], weights), weights, q)
@@ -64,7 +64,7 @@ def call_every_kernel(q, k, v, patch):
 def test_no_index_overflows(sizes, device, token_major, monkeypatch):
     for module in (band_tiles, by_block, selection):
         monkeypatch.setattr(module, "pieces", last_piece)
-    monkeypatch.setattr(selection, "sift", lambda *args: sift.sift(*args) is None)  # a meta tensor has no truth value
+    monkeypatch.setattr(selection, "_any", lambda flags: flags.ndim > 0)  # redoes sums as logarithms
     rows, length, n_keys = SIZES[sizes]
     check = OverflowCheck(monkeypatch, device, n_keys)
     k, v = (vectors(rows, KV_HEADS, n_keys, major) for major in (token_major, not token_major))
@@ -77,6 +77,6 @@ def test_no_index_overflows(sizes, device, token_major, monkeypatch):
 def test_tokens_that_lie_far_apart(monkeypatch):
     OverflowCheck(monkeypatch, CONSUMER, 128)
     x = torch.empty(128, 8400, HEADS, HEAD_SIZE, dtype=torch.float16, device="meta").permute(1, 2, 0, 3)
-    reading = AttentionParams(Span(indices(1, 128), indices(1, 128)), 1.0)
-    result = attention.attend_triton(x, x, x, reading)
-    assert attention.attend_triton_backward(x, x, x, reading, result, result)[1].shape == x.shape
+    params = AttentionParams(Span(indices(1, 128), indices(1, 128)), 1.0)
+    result = attention.attend_triton(x, x, x, params)
+    assert attention.attend_triton_backward(x, x, x, params, result, result)[1].shape == x.shape

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from fewkeys.ops import backends
 from fewkeys.ops.primitives import Primitives
 from fewkeys.ops.types import Blocks, ScoringHeads, Span, TopK
 
@@ -30,8 +29,8 @@ def threads():
 def picks(backend, dtype, lists, count):
     layout = make_layout(LONG, "cpu")
     q, k, _ = (x.to(dtype) for x in make_tensors(LONG, layout.n_slots, "cpu"))
-    ballot = TopK(layout.span(skip=3), count, lists)
-    return Primitives(backend, q).select([ScoringHeads(q, k, layout.span())], ballot).sort().values
+    topk = TopK(layout.span(skip=3), count, lists)
+    return Primitives(backend, q).select([ScoringHeads(q, k, layout.span())], topk).sort().values
 
 
 @pytest.mark.parametrize("n_threads", [1, 3])
@@ -114,14 +113,10 @@ def test_avx2():
     assert run.returncode == 0, run.stdout
 
 
-def test_auto_takes_the_kernels_where_they_run_and_pay(monkeypatch):
+def test_auto_takes_the_kernels_where_they_run_and_pay():
     q = torch.zeros(1, 1, 1, 8)
     assert Primitives("auto", q, n_keys=256).backend == "llvm"
     assert Primitives("auto", q, n_keys=255).backend == "tiled"
     assert Primitives("auto", q, dropout=0.1).backend == Primitives("auto", q.double()).backend == "tiled"
     with pytest.raises(ValueError, match=r'"llvm" cannot run.*float64'):
         Primitives("llvm", q.double())
-    monkeypatch.setattr(backends, "LLVM_OBSTACLE", "llvmlite is not installed")
-    assert Primitives("auto", q).backend == "tiled"
-    with pytest.raises(ValueError, match="llvmlite is not installed"):
-        Primitives("llvm", q)

@@ -19,16 +19,16 @@ SHAPES = {
 }
 
 
-def picked(backend, voters, ballot, dtype=torch.float32):
+def picked(backend, scorers, topk, dtype=torch.float32):
     dtype = dtype if backend in ("triton", "llvm") else torch.float64
-    voters = [voter._replace(q=voter.q.to(dtype), k=voter.k.to(dtype)) for voter in voters]
-    return Primitives(backend, voters[0].q).select(voters, ballot).sort().values
+    scorers = [scorer._replace(q=scorer.q.to(dtype), k=scorer.k.to(dtype)) for scorer in scorers]
+    return Primitives(backend, scorers[0].q).select(scorers, topk).sort().values
 
 
-def assert_same_picks(backend, voters, ballot, dtype=torch.float32):
-    expected = picked("eager", voters, ballot)
+def assert_same_picks(backend, scorers, topk, dtype=torch.float32):
+    expected = picked("eager", scorers, topk)
     assert expected.max() >= 0
-    assert torch.equal(picked(backend, voters, ballot, dtype), expected)
+    assert torch.equal(picked(backend, scorers, topk, dtype), expected)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -37,8 +37,8 @@ def test_matches_eager(backend, where, shape, lists, pool):
     shape = SHAPES[shape]
     layout = make_layout(shape, where, alignment=pool)
     q, k, _ = make_tensors(shape, layout.n_slots, where)
-    ballot = TopK(layout.span(skip=3, unit=pool), 6, {"head": None, "layer": 1, "group": shape.kv_heads}[lists], pool)
-    assert_same_picks(backend, [ScoringHeads(q, k, layout.span())], ballot)
+    topk = TopK(layout.span(skip=3, unit=pool), 6, {"head": None, "layer": 1, "group": shape.kv_heads}[lists], pool)
+    assert_same_picks(backend, [ScoringHeads(q, k, layout.span())], topk)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -101,11 +101,11 @@ def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
     shape = Shape(queries=queries, past=520, kv_heads=1, group=2, ragged=True)
     layout = make_layout(shape, where)
     q, k, _ = make_tensors(shape, layout.n_slots, where)
-    voters = [ScoringHeads(q, k * (keys == "distinct"), layout.span())]
+    scorers = [ScoringHeads(q, k * (keys == "distinct"), layout.span())]
     whole = layout.span(skip=2)
     too_few = Span(whole.lo.maximum(whole.hi - count // 2), whole.hi)
     for span in (whole, layout.span(300, skip=2), too_few)[: 3 if keys == "distinct" else 1]:
-        assert_same_picks(backend, voters, TopK(span, count, lists))
+        assert_same_picks(backend, scorers, TopK(span, count, lists))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -113,10 +113,10 @@ def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
 def test_a_band_votes_with_what_it_has_worked_out(backend, where, shape):
     layout = make_layout(SHAPES[shape], where, alignment=4)
     q, k, v = (x.float() for x in make_tensors(SHAPES[shape], layout.n_slots, where))
-    ops, span, ballot = Primitives(backend, q), layout.span(), TopK(layout.span(unit=4), 6, k.shape[1], pool=4)
-    result, voters = ops.scoring_band(q, k, v, span)
+    ops, span, topk = Primitives(backend, q), layout.span(), TopK(layout.span(unit=4), 6, k.shape[1], pool=4)
+    result, scorers = ops.scoring_band(q, k, v, span)
     torch.testing.assert_close(result, Primitives("eager", q).band(q, k, v, span))
-    assert torch.equal(ops.select([voters], ballot).sort().values, picked("eager", [ScoringHeads(q, k, span)], ballot))
+    assert torch.equal(ops.select([scorers], topk).sort().values, picked("eager", [ScoringHeads(q, k, span)], topk))
 
 
 @settings(max_examples=60)

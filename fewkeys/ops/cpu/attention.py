@@ -179,16 +179,16 @@ def _backward(
 
 
 def _launch(
-    kernel: Callable[..., None], own: list[Tensor], q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams
+    kernel: Callable[..., None], own: list[Tensor], q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
 ) -> None:
     batch, heads, length, head_size = q.shape
-    ids, size = reading.only or reading.skip or (_NO_LISTS, 1)
+    ids, size = params.only or params.skip or (_NO_LISTS, 1)
     units = max(k.shape[1], ids.shape[1])  # sets of heads with one key head and one list
-    group, skips = heads // units, int(reading.only is None)
+    group, skips = heads // units, int(params.only is None)
     enough_tasks = -(-length * batch * units // (4 * torch.get_num_threads()))
     run = max(min(_RUN_NUMBERS // (group * head_size), 512, enough_tasks, length), 1)
     walk = ByChunk if skips or size >= _GATHER_BELOW else ByQuery
-    shared = reading.span.lo, reading.span.hi, ids, size, skips, group, run, float(reading.scale)
+    shared = params.span.lo, params.span.hi, ids, size, skips, group, run, float(params.scale)
     launch(kernel, *own, dense(q), dense(k), dense(v), *shared, head_size=head_size, walk=walk)
 
 
@@ -198,20 +198,20 @@ def _like_queries(q: Tensor) -> Tensor:
     return q.new_empty_strided(q.shape, (length * heads * size, size, heads * size, 1))
 
 
-def attend_llvm(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
+def attend_llvm(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
     result = Partial(_like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32))
-    _launch(_forward, [*result], q, k, v, reading)
+    _launch(_forward, [*result], q, k, v, params)
     return result
 
 
 def attend_llvm_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial, grad: Partial
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, result: Partial, grad: Partial
 ) -> tuple[Tensor, Tensor, Tensor]:
     threads, n_heads, size = torch.get_num_threads(), len(q) * k.shape[1], q.shape[3]
     # Where key heads are too few to keep the threads evenly busy, several threads share one and are summed afterwards.
     n_shares = 1 if n_heads >= 4 * threads else min(threads // math.gcd(threads, n_heads), 8)
     shape = n_shares, len(q), *k.shape[1:3], round_up(size, LANES)
     d_q, shares = _like_queries(q), [q.new_zeros(shape, dtype=torch.float32) for _ in range(2)]
-    _launch(_backward, [*result, dense(grad.out), grad.lse, d_q, *shares], q, k, v, reading)
+    _launch(_backward, [*result, dense(grad.out), grad.lse, d_q, *shares], q, k, v, params)
     d_k, d_v = (functools.reduce(Tensor.add_, x.unbind())[..., :size] for x in shares)
     return d_q, d_k.to(k.dtype), d_v.to(v.dtype)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..types import ScoringHeads, TopK
-from .language import Value, Variable, across, constant, loop, maximum, minimum, when
+from ..types import EMPTY, ScoringHeads, TopK
+from .language import Value, Variable, across, call, constant, loop, maximum, minimum, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
-from .tile_math import CHUNK, HEIGHT, LOG2_E, Operands, exp2, floats, round_up, write_to
+from .tile_math import CHUNK, HEIGHT, LOG2_E, Operands, exp2, floats, logaddexp2, round_up, write_to
 from .top import Top
 from .walk import Bounds, Run
 
@@ -23,7 +23,7 @@ def _table(n_rows: Value, n_keys: Value) -> Array:
 
 
 class _Scorer:
-    """One set of voters. The heads that it scores at once share a key head and a list."""
+    """One set of scorers. The heads that it scores at once share a key head and a list."""
 
     def __init__(self, arguments: tuple[Any, ...], n_lists: Value, length: Value, head_size: int) -> None:
         self.q, self.k, lo, hi, self.offset = arguments
@@ -45,8 +45,10 @@ class _Scorer:
                 targets = [self.logits.at(row, first).words() for row in rows]
                 self.operands.product([self.queries.at(row) for row in rows], self.keys, write_to(targets))
 
-    def vote(self, run: Run, query: Value, scale: Value, votes: Array, first: Value, stop: Value) -> None:
-        """Adds the softmax of each of the query's heads to votes[first:stop]."""
+    def add_probabilities(
+        self, run: Run, query: Value, scale: Value, scores: Array, first: Value, stop: Value, log: bool
+    ) -> None:
+        """Adds the softmax of each of the query's heads to scores[first:stop]. With `log`, those are in log2."""
         lo, hi = self.span.of(run, query)
         offset = constant(0) if self.offset is None else self.offset.at(run.batch)[0]
         for head in loop(0, run.group):
@@ -56,17 +58,30 @@ class _Scorer:
                 top.value = maximum(top.value, logits.read(n, LANES))
             highest = across(maximum, top.value)
             for n in loop(lo, hi, LANES):
-                weights = exp2((logits.read(n, LANES) - highest) * (scale * LOG2_E))
-                logits.write(n, weights)
+                exponents = (logits.read(n, LANES) - highest) * (scale * LOG2_E)
+                weights = exp2(exponents)
+                logits.write(n, exponents if log else weights)
                 mass.value += weights
-            logits.write(hi, floats(0))
-            share = floats(1) / across(operator.add, mass.value)
+            logits.write(hi, floats(-float("inf") if log else 0))
+            total = across(operator.add, mass.value)
+            normalizer = call("float", 0, "llvm.log.f32", total) * LOG2_E if log else floats(1) / total
             for n in loop(maximum(lo, first - offset), minimum(hi, stop - offset), LANES):
-                votes.write(n + offset, votes.read(n + offset, LANES) + logits.read(n, LANES) * share)
+                old, own = scores.read(n + offset, LANES), logits.read(n, LANES)
+                scores.write(n + offset, logaddexp2(old, own - normalizer) if log else old + own * normalizer)
+
+
+def _pool(scores: Array, start: Value, stop: Value, pool: Value, log: bool) -> None:
+    """scores[n] becomes the sum of scores[n * pool : (n + 1) * pool], for start <= n < stop."""
+    for n in loop(start, stop):
+        total = Variable(floats(EMPTY) if log else constant(0, "float"))
+        for key in loop(n * pool, (n + 1) * pool):
+            total.value = logaddexp2(total.value, scores[key].spread(LANES)) if log else total.value + scores[key]
+        scores[n] = across(maximum, total.value) if log else total.value
 
 
 def _select(
     picks: Array,
+    underflowed: Array,
     lo: Array,
     hi: Array,
     pool: Value,
@@ -74,14 +89,19 @@ def _select(
     scale: Value,
     *flat: Any,
     head_size: int,
-    summed: bool,
+    rank_by: str,
 ) -> None:
+    """Fills `picks` (B, lists, T, count), in tiles of `length` queries. `flat` has five arguments for each scorer.
+
+    Ranking by "probability" also fills `underflowed` (B, lists, T). Ranking by "log probability" redoes those queries.
+    """
     batch_size, n_lists, n_queries, count = picks.shape
+    summed, log = rank_by != "logit", rank_by == "log probability"
     sharing = n_lists if summed else constant(1)
     scorers = [_Scorer(flat[n : n + 5], sharing, length, head_size) for n in range(0, len(flat), 5)]
     last, n_runs = scorers[-1], round_up(n_queries, length) // length
     candidates, n_units = Bounds(lo, hi, last.span.n_keys // pool), n_lists if summed else last.k.shape[1]
-    top, votes = Top(candidates.n_keys, count), _table(length if summed else constant(0), last.span.n_keys)
+    top, table = Top(candidates.n_keys, count), _table(length if summed else constant(0), last.span.n_keys)
     for task in tasks(batch_size * n_units * n_runs):
         batch, unit, first = task // n_runs // n_units, task // n_runs % n_units, task % n_runs * length
         run = Run(batch, unit * last.group, last.group, first, minimum(n_queries - first, length))
@@ -90,35 +110,40 @@ def _select(
             for row, index in run.rows():
                 top.write(last.logits.at(row), *candidates.of(run, index[2] - first), picks.at(*index))
             continue
+        flags, n_wanted = underflowed.at(batch, unit), Variable(0)
         for query in loop(0, run.length):
+            n_wanted.value += flags[first + query] if log else 1
             start, stop = candidates.of(run, query)
             for n in loop(start * pool, stop * pool, LANES):
-                votes.at(query).write(n, floats(0))
+                table.at(query).write(n, floats(EMPTY if log else 0))
+        run = run._replace(length=where(n_wanted.value > 0, run.length, 0))
         for scorer in scorers:
             per_list = scorer.heads // n_lists
             for head in loop(unit * per_list, (unit + 1) * per_list, scorer.group):
-                voting = run._replace(head=head, group=scorer.group)
-                scorer.score(voting, scorer.span)
+                own = run._replace(head=head, group=scorer.group)
+                scorer.score(own, scorer.span)
                 for query in loop(0, run.length):
                     start, stop = candidates.of(run, query)
-                    scorer.vote(voting, query, scale, votes.at(query), start * pool, stop * pool)
+                    scorer.add_probabilities(own, query, scale, table.at(query), start * pool, stop * pool, log)
         for query in loop(0, run.length):
-            scores, (start, stop) = votes.at(query), candidates.of(run, query)
-            with when(pool > 1):
-                for n in loop(start, stop):
-                    total = Variable(constant(0, "float"))
-                    for key in loop(n * pool, (n + 1) * pool):
-                        total.value += scores[key]
-                    scores[n] = total.value
-            top.write(scores, start, stop, picks.at(batch, unit, first + query))
+            scores, (start, stop) = table.at(query), candidates.of(run, query)
+            with when(flags[first + query] > 0 if log else constant(1, "i1")):
+                with when(pool > 1):
+                    _pool(scores, start, stop, pool, log)
+                top.write(scores, start, stop, picks.at(batch, unit, first + query))
+                if not log:
+                    flags[first + query] = top.underflowed(start, stop).count()
 
 
-def select_llvm(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
-    (candidates, count, lists, pool), (q, k, *_) = ballot, voters[-1]
+def select_llvm(scorers: list[ScoringHeads], topk: TopK, scale: float) -> Tensor:
+    (candidates, count, lists, pool), (q, k, *_) = topk, scorers[-1]
     batch, heads, length, head_size = q.shape
     picks = q.new_empty(batch, lists or heads, length, count, dtype=torch.int32)
-    run = min(max(_ROWS * k.shape[1] // heads, 1), length)
-    flat = [x for voter in voters for x in (dense(voter.q), dense(voter.k), voter.span.lo, voter.span.hi, voter.offset)]
-    shared = picks, candidates.lo, candidates.hi, pool, run, float(scale)
-    launch(_select, *shared, *flat, head_size=head_size, summed=lists is not None)
+    underflowed = None if lists is None else picks.new_empty(picks.shape[:3])
+    tile_length = min(max(_ROWS * k.shape[1] // heads, 1), length)
+    flat = [x for s in scorers for x in (dense(s.q), dense(s.k), s.span.lo, s.span.hi, s.offset)]
+    arguments = picks, underflowed, candidates.lo, candidates.hi, pool, tile_length, float(scale), *flat
+    launch(_select, *arguments, head_size=head_size, rank_by="logit" if lists is None else "probability")
+    if underflowed is not None and underflowed.any():
+        launch(_select, *arguments, head_size=head_size, rank_by="log probability")
     return picks

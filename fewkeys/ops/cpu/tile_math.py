@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .language import Value, Variable, call, constant, loop, shuffle, where
+from .language import Value, Variable, call, constant, loop, maximum, minimum, shuffle, where
 from .launch import HAS_BFLOAT_DOT, LANES, WIDE
 from .memory import BFLOAT, Array, scratch
 
@@ -30,6 +30,16 @@ def exp2(x: Value) -> Value:
     for n in reversed(range(6)):
         series = series * fraction + math.log(2) ** n / math.factorial(n)
     return where(x < -100, 0, series * (shifted.bits_as("i32") << 23).bits_as("float"))
+
+
+def logaddexp2(a: Value, b: Value) -> Value:
+    """log2(2 ** a + 2 ** b), where at most one is -inf."""
+    high = maximum(a, b)
+    ratio = exp2(minimum(a, b) - high)
+    z, series = ratio / (ratio + 2), floats(0)  # log(1 + ratio) = 2 atanh(z), and z is at most 1/3
+    for n in range(13, 0, -2):
+        series = series * (z * z) + 2 * LOG2_E / n
+    return high + series * z
 
 
 def _zip(a: Value, b: Value, first: int, stop: int) -> Value:

@@ -1,5 +1,6 @@
 """The places of a row's highest scores, found by counting rather than sorting."""
 
+from ..types import MIN_PROBABILITY
 from .language import Value, Variable, call, constant, integers, loop, maximum, repeat, when, where
 from .launch import LANES, WIDE
 from .memory import Array, scratch
@@ -34,6 +35,7 @@ def _cut(ranks: Array, length: Value, count: Value) -> Value:
 class Top:
     def __init__(self, n_scores: Value, count: Value) -> None:
         self.count, self.n_groups = count, round_up(count * 2, LANES)
+        self.n_shortlisted = Variable(0)
         self.ranks, self.places = (scratch("i32", maximum(n_scores, self.n_groups) + 2 * LANES) for _ in range(2))
 
     def write(self, scores: Array, lo: Value, hi: Value, picks: Array) -> None:
@@ -43,7 +45,7 @@ class Top:
                 picks[n] = where(lo + n < hi, lo + n, -1)
         with when(hi - lo > self.count):
             scores.write(hi, constant(-1, "i32", LANES))  # the bits of the lowest rank
-            length = self._shortlist(scores, lo, hi)
+            length = self.n_shortlisted.value = self._shortlist(scores, lo, hi)
             bar = _cut(self.ranks, length, self.count)
             n_above = where(bar < 2**31 - 1, _count_from(self.ranks, length, bar + 1), 0)
             ties, seen, taken = Variable(self.count - n_above), Variable(0), Variable(0)
@@ -54,6 +56,11 @@ class Top:
                 taken.value += ((rank > bar) | tied).count()
                 ties.value -= tied.count()
                 seen.value += 1
+
+    def underflowed(self, lo: Value, hi: Value) -> Value:
+        """After `write`: whether it had a choice, and picked a score below MIN_PROBABILITY."""
+        lowest = constant(MIN_PROBABILITY, "float").bits_as("i32").cast("sext", "i64")
+        return (hi - lo > self.count) & (_count_from(self.ranks, self.n_shortlisted.value, lowest) < self.count)
 
     def _shortlist(self, scores: Array, lo: Value, hi: Value) -> Value:
         """Keeps the scores that reach the count-th highest among some groups' maxima, as all the best must."""

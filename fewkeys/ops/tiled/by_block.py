@@ -42,9 +42,9 @@ class _Visit(NamedTuple):
         return table.index_select(0, members.flatten()).unflatten(0, members.shape).unsqueeze(1)
 
 
-def _visits(q: Tensor, k: Tensor, reading: AttentionParams) -> Iterator[_Visit]:
-    assert reading.only is not None
-    all_ids, size = reading.only
+def _visits(q: Tensor, k: Tensor, params: AttentionParams) -> Iterator[_Visit]:
+    assert params.only is not None
+    all_ids, size = params.only
     batch, heads, length, head_size = q.shape
     units = max(k.shape[1], all_ids.shape[1])
     group, n_listed = heads // units, all_ids.shape[3]
@@ -55,7 +55,7 @@ def _visits(q: Tensor, k: Tensor, reading: AttentionParams) -> Iterator[_Visit]:
     for row, unit, first in itertools.product(range(batch), range(units), range(0, length, run)):
         queries = slice(first, first + run)
         ids = all_ids[row, unit * all_ids.shape[1] // units, queries]
-        span = reading.span.part(slice(row, row + 1), queries)
+        span = params.span.part(slice(row, row + 1), queries)
         lo, hi = span.lo[0], span.hi[0]
         used = (ids >= 0) & (ids * size < hi[:, None]) & ((ids + 1) * size > lo[:, None])
         entries = used.flatten().nonzero()[:, 0]
@@ -88,11 +88,11 @@ def _in_blocks(x: Tensor, size: int) -> Tensor:
     return F.pad(x.to(accumulation_dtype(x.dtype)), (0, 0, 0, -len(x) % size)).view(-1, 1, size, x.shape[1])
 
 
-def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial) -> None:
-    assert reading.only is not None
-    tiles, size = Tiles(reading, q.device), reading.only.size
+def attend_by_block(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, result: Partial) -> None:
+    assert params.only is not None
+    tiles, size = Tiles(params, q.device), params.only.size
     scratch = result.lse.new_empty(0)  # reused, since fresh pages cost more than the work done on them
-    for visit in _visits(q, k, reading):
+    for visit in _visits(q, k, params):
         table = q[visit.here].to(result.lse.dtype).flatten(0, 1)
         keys, values = _in_blocks(k[visit.there], size), _in_blocks(v[visit.there], size)
         lse = table.new_full((len(visit.blocks) + 1, 1, *visit.members.shape[1:]), EMPTY)
@@ -114,11 +114,11 @@ def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, r
 
 
 def attend_by_block_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
 ) -> None:
-    assert reading.only is not None
-    tiles, size = Tiles(reading, q.device), reading.only.size
-    for visit in _visits(q, k, reading):
+    assert params.only is not None
+    tiles, size = Tiles(params, q.device), params.only.size
+    for visit in _visits(q, k, params):
         tables = [x[visit.here].to(grads[0].dtype).flatten(0, 1) for x in (q, *per_query)]
         keys, values = _in_blocks(k[visit.there], size), _in_blocks(v[visit.there], size)
         d_q, d_keys, d_values = (x.new_zeros(x.shape) for x in (tables[0], keys, values))

@@ -10,10 +10,10 @@ from ..types import AttentionParams, Partial
 from .tile import Tiles
 
 
-def _visits(q: Tensor, k: Tensor, reading: AttentionParams) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _visits(q: Tensor, k: Tensor, params: AttentionParams) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Runs of queries, their keys' positions (B, Hkv, -1), and the mask (B, units * t, 1, n)."""
-    assert reading.only is not None
-    ids, size = reading.only
+    assert params.only is not None
+    ids, size = params.only
     batch, kv_heads, n_keys, head_size = k.shape
     units = max(kv_heads, ids.shape[1])  # sets of heads with one key head and one list
     within = torch.arange(min(size, n_keys), device=q.device, dtype=ids.dtype)
@@ -22,7 +22,7 @@ def _visits(q: Tensor, k: Tensor, reading: AttentionParams) -> Iterator[tuple[sl
     for first in range(0, q.shape[2], tile):
         queries = slice(first, first + tile)
         keys = (ids[:, :, queries, :, None] * size + within).flatten(3)
-        visible = reading.span.part(slice(None), queries).covers(keys).expand(-1, units, -1, -1)
+        visible = params.span.part(slice(None), queries).covers(keys).expand(-1, units, -1, -1)
         keys = keys.clamp_(0, n_keys - 1).expand(-1, units, -1, -1)
         yield queries, keys.reshape(batch, kv_heads, -1), visible.flatten(1, 2)[:, :, None]
 
@@ -42,9 +42,9 @@ def _gather(x: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
     return take(x, keys).view(*visible.shape[:2], visible.shape[3], -1)
 
 
-def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial) -> None:
-    tiles = Tiles(reading, q.device)
-    for queries, keys, visible in _visits(q, k, reading):
+def attend_by_query(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, result: Partial) -> None:
+    tiles = Tiles(params, q.device)
+    for queries, keys, visible in _visits(q, k, params):
         tile_k, tile_v = _gather(k, keys, visible), _gather(v, keys, visible)
         part = tiles.forward(_as_tiles(q, queries, visible), tile_k, tile_v, visible)
         for whole, piece in zip(result, part, strict=True):
@@ -52,12 +52,12 @@ def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, r
 
 
 def attend_by_query_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, per_query: list[Tensor], grads: list[Tensor]
 ) -> None:
-    tiles = Tiles(reading, q.device)
+    tiles = Tiles(params, q.device)
     batch, kv_heads, n_keys, head_size = k.shape
     bases = torch.arange(batch * kv_heads, device=q.device).view(batch, kv_heads, 1) * n_keys
-    for queries, keys, visible in _visits(q, k, reading):
+    for queries, keys, visible in _visits(q, k, params):
         tile_q, *tile_rest = (_as_tiles(x, queries, visible) for x in (q, *per_query))
         d_q, *shares = tiles.backward(tile_q, _gather(k, keys, visible), _gather(v, keys, visible), visible, *tile_rest)
         _write(grads[0], queries, d_q)

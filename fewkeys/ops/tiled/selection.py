@@ -1,12 +1,13 @@
 """Top-k selection that holds the scores of one tile of queries at a time."""
 
+import functools
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..types import EMPTY, ScoringHeads, Span, TopK, accumulation_dtype
+from ..types import EMPTY, MIN_PROBABILITY, ScoringHeads, Span, TopK, accumulation_dtype
 from .extents import Extent, extents
 
 
@@ -34,7 +35,7 @@ def _top_exactly(scores: Tensor, count: int) -> Tensor:
     return ids
 
 
-def _hide_outside(scores: Tensor, span: Span, first: int, extent: Extent, fill: float) -> None:
+def _mask_outside(scores: Tensor, span: Span, first: int, extent: Extent, fill: float) -> None:
     """Masks scores whose first column is key `first`, touching only the edges that differ between queries."""
     stop = first + scores.shape[3]
     span = span.part(extent.rows, extent.queries)
@@ -44,52 +45,70 @@ def _hide_outside(scores: Tensor, span: Span, first: int, extent: Extent, fill: 
             scores[..., lo - first : hi - first].masked_fill_(~seen, fill)
 
 
-def _logits(voter: ScoringHeads, extent: Extent, scale: float) -> Tensor:
-    k = voter.k[extent.rows, :, extent.first : extent.stop]
-    q = voter.q[extent.rows, :, extent.queries].to(k.dtype) * scale
+def _logits(scorer: ScoringHeads, extent: Extent, scale: float) -> Tensor:
+    k = scorer.k[extent.rows, :, extent.first : extent.stop]
+    q = scorer.q[extent.rows, :, extent.queries].to(k.dtype) * scale
     return (q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT).view(*q.shape[:3], -1)
 
 
-def _add_probabilities(scores: Tensor, first: int, voter: ScoringHeads, extent: Extent, scale: float) -> None:
-    """Adds the voters' summed softmax to scores (rows, lists, t, n), whose first column is key `first`."""
-    logits = _logits(voter, extent, scale)
-    _hide_outside(logits, voter.span, extent.first, extent, EMPTY)
-    votes = logits.softmax(-1).unflatten(1, (scores.shape[1], -1)).sum(2)
-    offset = 0 if voter.offset is None else int(voter.offset[extent.rows if len(voter.offset) > 1 else 0])
-    shift = extent.first + offset - first
-    lo, hi = max(shift, 0), min(shift + votes.shape[3], scores.shape[3])
-    if hi > lo:
-        scores[..., lo:hi] += votes[..., lo - shift : hi - shift]
+def _summed_probabilities(
+    scorers: list[tuple[ScoringHeads, Extent]], topk: TopK, extent: Extent, scale: float, log: bool
+) -> Tensor:
+    """(rows, lists, t, the extent's candidates): the heads' summed softmax, or its logarithm."""
+    q, k, *_ = scorers[-1][0]
+    first, width = extent.first * topk.pool, (extent.stop - extent.first) * topk.pool
+    rows, _, length, _ = q[extent.rows, :, extent.queries].shape
+    scores = k.new_full((rows, topk.lists or 1, length, width), EMPTY if log else 0)
+    add = torch.logaddexp if log else torch.add
+    for scorer, own in scorers:
+        logits = _logits(scorer, own, scale)
+        _mask_outside(logits, scorer.span, own.first, own, EMPTY)
+        logits = logits.unflatten(1, (scores.shape[1], -1))
+        summed = logits.log_softmax(-1).logsumexp(2) if log else logits.softmax(-1).sum(2)
+        offset = 0 if scorer.offset is None else int(scorer.offset[own.rows if len(scorer.offset) > 1 else 0])
+        shift = own.first + offset - first
+        lo, hi = max(shift, 0), min(shift + summed.shape[3], width)
+        if hi > lo:
+            add(scores[..., lo:hi], summed[..., lo - shift : hi - shift], out=scores[..., lo:hi])
+    return functools.reduce(add, scores.unflatten(3, (-1, topk.pool)).unbind(4))
 
 
-def select_tiled(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
-    candidates, count, lists, pool = ballot
-    q, k = voters[-1].q, voters[-1].k
+def _select_tile(scorers: list[tuple[ScoringHeads, Extent]], topk: TopK, extent: Extent, scale: float) -> Tensor:
+    """(rows, lists, t, count): the best candidates, counted from the extent's first."""
+
+    def best(scores: Tensor) -> Tensor:
+        _mask_outside(scores, topk.candidates, extent.first, extent, -torch.inf)
+        return top_positions(scores.flatten(0, 2), topk.count).unflatten(0, scores.shape[:3])
+
+    if topk.lists is None:
+        return best(_logits(scorers[-1][0], extent, scale))
+    ids = best(scores := _summed_probabilities(scorers, topk, extent, scale, log=False))
+    underflowed = scores.gather(3, ids).amin(3, keepdim=True).abs_() < MIN_PROBABILITY  # -inf: too few candidates
+    if underflowed.any():
+        return torch.where(underflowed, best(_summed_probabilities(scorers, topk, extent, scale, log=True)), ids)
+    return ids
+
+
+def select_tiled(scorers: list[ScoringHeads], topk: TopK, scale: float) -> Tensor:
+    candidates, count, lists, _ = topk
+    q, k = scorers[-1].q, scorers[-1].k
     batch, heads, length, _ = q.shape
-    spans = [candidates, *(voter.span for voter in voters)]
+    spans = [candidates, *(scorer.span for scorer in scorers)]
     if len({len(span.lo) for span in spans}) > 1:  # the tiles of all must line up
         candidates, *spans = (Span(span.lo.expand(batch, -1), span.hi) for span in spans)
-        voters = [voter._replace(span=span) for voter, span in zip(voters, spans, strict=True)]
-    voters = [voter._replace(k=voter.k.to(accumulation_dtype(k.dtype))) for voter in voters]
+        scorers = [scorer._replace(span=span) for scorer, span in zip(scorers, spans, strict=True)]
+    scorers = [scorer._replace(k=scorer.k.to(accumulation_dtype(k.dtype))) for scorer in scorers]
     budget = 2**21 if q.device.type == "cpu" else 2**27
     tile = min(max(budget // (heads * k.shape[2] * batch // len(candidates.lo)), 16), 512)
-    reach = [{(e.rows.start, e.queries.start): e for e in extents(voter.span, tile)} for voter in voters]
+    reach = [{(e.rows.start, e.queries.start): e for e in extents(scorer.span, tile)} for scorer in scorers]
     picks = q.new_full((batch, lists or heads, length, count), -1, dtype=torch.int32)
     for extent in extents(candidates, tile):
         target, width = picks[extent.rows, :, extent.queries], extent.stop - extent.first
         ids = torch.arange(min(width, count), device=q.device)
         if width > count:
-            if lists is None:
-                scores = _logits(voters[-1], extent, scale)
-            else:
-                scores = voters[-1].k.new_zeros(*target.shape[:3], width * pool)
-                for voter, seen in zip(voters, reach, strict=True):
-                    voter_extent = seen[extent.rows.start, extent.queries.start]
-                    _add_probabilities(scores, extent.first * pool, voter, voter_extent, scale)
-                if pool > 1:
-                    scores = sum(scores.unflatten(3, (width, pool)).unbind(4), scores.new_zeros(()))
-            _hide_outside(scores, candidates, extent.first, extent, -torch.inf)
-            ids = top_positions(scores.flatten(0, 2), count).view(target.shape)
+            own = [by_tile.get((extent.rows.start, extent.queries.start)) for by_tile in reach]
+            active = [(scorer, keys) for scorer, keys in zip(scorers, own, strict=True) if keys is not None]
+            ids = _select_tile(active, topk._replace(candidates=candidates), extent, scale)
         ids = ids + extent.first
         target[..., : ids.shape[-1]] = torch.where(candidates.part(extent.rows, extent.queries).covers(ids), ids, -1)
     return picks

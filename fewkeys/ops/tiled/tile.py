@@ -4,6 +4,8 @@ A and U are batch dimensions, and a group's G heads share keys and mask. A row t
 log-sum-exp near EMPTY and an arbitrary finite output.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -15,9 +17,9 @@ _FUSED_FROM_KEYS = 96  # below this, two matrix products beat PyTorch's fused CP
 class Tiles:
     """The tiles of one call. Forward and backward visit them in the same order, and so draw the same dropout."""
 
-    def __init__(self, reading: AttentionParams, device: torch.device) -> None:
-        self.scale, self.dropout = reading.scale, reading.dropout
-        self.generator = torch.Generator(device).manual_seed(reading.seed) if reading.dropout else None
+    def __init__(self, params: AttentionParams, device: torch.device) -> None:
+        self.scale, self.dropout = params.scale, params.dropout
+        self.generator = torch.Generator(device).manual_seed(params.seed) if params.dropout else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Partial:
         if q.device.type == "cpu" and not self.dropout and k.shape[2] >= _FUSED_FROM_KEYS:
@@ -25,7 +27,8 @@ class Tiles:
             out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q.flatten(2, 3), k, v, attn_mask=bias, scale=self.scale
             )
-            return Partial(out.unflatten(2, q.shape[2:4]), lse.unflatten(2, q.shape[2:4]))
+            if not _leaked(lse, visible):
+                return Partial(out.unflatten(2, q.shape[2:4]), lse.unflatten(2, q.shape[2:4]))
         logits = self._logits(q, k, visible)
         weights = logits.softmax(-1)
         lse = logits.amax(-1) - weights.amax(-1).log_()
@@ -56,11 +59,18 @@ class Tiles:
         logits = (q.flatten(2, 3).to(dtype) @ k.to(dtype).mT).unflatten(2, q.shape[2:4])
         if visible is None:
             return logits.mul_(self.scale)
-        return torch.add(_bias(visible, q), logits, alpha=self.scale, out=logits)
+        if not q.is_cpu or _leaked(logits, visible):
+            return logits.mul_(self.scale).masked_fill_(~visible[:, :, None], EMPTY)
+        return torch.add(_bias(visible, q), logits, alpha=self.scale, out=logits)  # faster than a fill on a CPU
 
     def _kept(self, weights: Tensor) -> Tensor:
         kept = weights.new_empty(weights.shape).bernoulli_(1 - self.dropout, generator=self.generator)
         return kept.div_(1 - self.dropout)
+
+
+def _leaked(x: Tensor, visible: Tensor | None) -> bool:
+    """Whether x may hold a masked key's inf or NaN, which an additive mask does not remove."""
+    return visible is not None and not math.isfinite(x.sum())
 
 
 def _bias(visible: Tensor, q: Tensor) -> Tensor:

@@ -27,11 +27,11 @@ def _masking_is_cheaper(q: Tensor, k: Tensor, span: Span, blocks: Blocks, by_blo
 
 
 def _kernels(
-    q: Tensor, k: Tensor, reading: AttentionParams
+    q: Tensor, k: Tensor, params: AttentionParams
 ) -> tuple[Callable[..., None], Callable[..., tuple[Tensor, ...]]]:
-    blocks = reading.only
+    blocks = params.only
     by_block = blocks is not None and blocks.are_shared(k.shape[2]) and fits_by_block(q, blocks.size)
-    if blocks is None or _masking_is_cheaper(q, k, reading.span, blocks, by_block):
+    if blocks is None or _masking_is_cheaper(q, k, params.span, blocks, by_block):
         return attend_band, attend_band_backward
     return (attend_by_block, attend_by_block_backward) if by_block else (attend_by_query, attend_by_query_backward)
 
@@ -41,28 +41,28 @@ def _empty_result(q: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(batch, length, heads, head_size), q.new_empty(batch, length, heads, dtype=torch.float32)
 
 
-def attend_keeping_dots(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
+def attend_with_dots(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor, Tensor]:
     """A band's output, log-sum-exp and dot products (B, T, H, N). All are token-major."""
     out, lse = _empty_result(q)
     dots = lse.new_empty(*lse.shape, k.shape[2])
     with torch.cuda.device_of(q):
-        walk_band(q, k, v, reading, out, lse, dots)
+        walk_band(q, k, v, params, out, lse, dots)
     return out, lse, dots
 
 
-def attend_triton(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams) -> Partial:
+def attend_triton(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
     out, lse = _empty_result(q)
     with torch.cuda.device_of(q):
-        _kernels(q, k, reading)[0](q, k, v, reading, out, lse)
+        _kernels(q, k, params)[0](q, k, v, params, out, lse)
     return Partial(out.transpose(1, 2), lse.transpose(1, 2))
 
 
 def attend_triton_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, result: Partial, grad: Partial
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, result: Partial, grad: Partial
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_out = token_major(grad.out)
     delta = vector_dots(token_major(result.out), d_out).sub_(grad.lse.transpose(1, 2))
     d_q = torch.empty_like(d_out)
     with torch.cuda.device_of(q):
-        d_k, d_v = _kernels(q, k, reading)[1](q, k, v, reading, (d_out, token_major(result.lse), delta), d_q)
+        d_k, d_v = _kernels(q, k, params)[1](q, k, v, params, (d_out, token_major(result.lse), delta), d_q)
     return d_q.transpose(1, 2), d_k.to(k.dtype), d_v.to(v.dtype)

@@ -104,10 +104,10 @@ def _programs(q: Tensor, options: dict[str, int]) -> int:
     return q.shape[0] * q.shape[1] // options["G"] * cdiv(q.shape[2], options["ROWS"] // options["G"])
 
 
-def attend_band(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, out: Tensor, lse: Tensor) -> None:
-    if listed_blocks(reading) is None:
-        return walk_band(q, k, v, reading, out, lse)
-    for rows, queries, part, marks in marked_pieces(reading, k.shape[2]):
+def attend_band(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, out: Tensor, lse: Tensor) -> None:
+    if listed_blocks(params) is None:
+        return walk_band(q, k, v, params, out, lse)
+    for rows, queries, part, marks in marked_pieces(params, k.shape[2]):
         walk_band(q[rows, :, queries], k[rows], v[rows], part, out[rows, queries], lse[rows, queries], marks=marks)
 
 
@@ -115,7 +115,7 @@ def walk_band(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: AttentionParams,
+    params: AttentionParams,
     out: Tensor | None,
     lse: Tensor,
     dots: Tensor | None = None,
@@ -124,10 +124,10 @@ def walk_band(
     """Fills `lse`, and those of `out` and `dots` (B, T, H, N) that are given. All are token-major."""
     few = q.shape[2] * q.shape[1] // k.shape[1] <= 32
     wide_kernel = "band" if marks is None else "masked band"
-    kernel = "statistics" if out is None else "narrow band" if reading.span.width <= 512 else wide_kernel
-    arguments, options = band_arguments("step" if few else kernel, q, k, v, reading, marks)
+    kernel = "statistics" if out is None else "narrow band" if params.span.width <= 512 else wide_kernel
+    arguments, options = band_arguments("step" if few else kernel, q, k, v, params, marks)
     programs = _programs(q, options)
-    splits = splits_for(programs, min(k.shape[2], reading.span.width + q.shape[2]) // options["KEYS"], q.device)
+    splits = splits_for(programs, min(k.shape[2], params.span.width + q.shape[2]) // options["KEYS"], q.device)
     with Parts(splits, out, lse) as parts:
         _band_kernel[(programs * splits,)](*arguments, *parts, dots, None, lse.numel(), splits, **options)
 
@@ -136,10 +136,10 @@ def band_query_gradient(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: AttentionParams,
+    params: AttentionParams,
     marks: Tensor | None,
     upstream: tuple[Tensor, ...],
     d_q: Tensor,
 ) -> None:
-    arguments, options = band_arguments("band dq", q, k, v, reading, marks)
+    arguments, options = band_arguments("band dq", q, k, v, params, marks)
     _band_kernel[(_programs(q, options),)](*arguments, d_q, None, None, upstream, 0, 1, **options)

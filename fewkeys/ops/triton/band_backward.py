@@ -90,12 +90,12 @@ def _readers(span: Span, n_keys: int, keys: int) -> Tensor:
 
 
 def attend_band_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
 ) -> tuple[Tensor, ...]:
-    if listed_blocks(reading) is None:
-        return _gradients(q, k, v, reading, None, upstream, d_q)
+    if listed_blocks(params) is None:
+        return _gradients(q, k, v, params, None, upstream, d_q)
     grads = key_gradients(k)
-    for rows, queries, part, marks in marked_pieces(reading, k.shape[2]):
+    for rows, queries, part, marks in marked_pieces(params, k.shape[2]):
         own = tuple(x[rows, queries] for x in upstream), d_q[rows, queries], tuple(x[rows] for x in grads)
         _gradients(q[rows, :, queries], k[rows], v[rows], part, marks, *own)
     return grads
@@ -105,20 +105,20 @@ def _gradients(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: AttentionParams,
+    params: AttentionParams,
     marks: Tensor | None,
     upstream: tuple[Tensor, ...],
     d_q: Tensor,
     grads: tuple[Tensor, ...] = (),
 ) -> tuple[Tensor, ...]:
     """Fills `d_q`, and returns the gradients of the keys and values, added to `grads` if those are given."""
-    band_query_gradient(q, k, v, reading, marks, upstream, d_q)
-    arguments, options = band_arguments("band dkv", q, k, v, reading, marks)
+    band_query_gradient(q, k, v, params, marks, upstream, d_q)
+    arguments, options = band_arguments("band dkv", q, k, v, params, marks)
     (batch, heads, length, _), n_keys, group = q.shape, k.shape[2], options["G"]
     programs = batch * heads // group * cdiv(n_keys, options["KEYS"])
     splits = splits_for(programs, length * group // options["ROWS"] // 8, q.device, waves=16)
     alone = not grads and splits == 1 and group == heads // k.shape[1]
     grads = (k.new_empty(k.shape), v.new_empty(v.shape)) if alone else grads or key_gradients(k)
-    readers = _readers(reading.span, n_keys, options["KEYS"])
+    readers = _readers(params.span, n_keys, options["KEYS"])
     _band_keys_kernel[(programs * splits,)](*arguments, *grads, upstream, readers, splits, ALONE=alone, **options)
     return grads

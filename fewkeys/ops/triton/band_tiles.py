@@ -38,26 +38,26 @@ def phases_between(
     return start, open_from, open_from + tl.maximum(tl.minimum(open_to, stop) - open_from, 0) // STEP * STEP, stop
 
 
-def listed_blocks(reading: AttentionParams) -> Blocks | None:
-    return reading.skip if reading.only is None else reading.only
+def listed_blocks(params: AttentionParams) -> Blocks | None:
+    return params.skip if params.only is None else params.only
 
 
-def marked_pieces(reading: AttentionParams, n_keys: int) -> Iterator[tuple[slice, slice, AttentionParams, Tensor]]:
-    """Rows and queries whose lists fit the scratch memory as bitmaps, with their reading and those bitmaps."""
-    blocks = listed_blocks(reading)
+def marked_pieces(params: AttentionParams, n_keys: int) -> Iterator[tuple[slice, slice, AttentionParams, Tensor]]:
+    """Rows and queries whose lists fit the scratch memory as bitmaps, with their params and those bitmaps."""
+    blocks = listed_blocks(params)
     assert blocks is not None
     batch, lists, length, _ = blocks.ids.shape
-    for rows, queries in pieces(batch, length, 2 * lists * words_per_list(blocks, reading.span, n_keys) * 4):
-        span = reading.span.part(rows, queries)
+    for rows, queries in pieces(batch, length, 2 * lists * words_per_list(blocks, params.span, n_keys) * 4):
+        span = params.span.part(rows, queries)
         marks = mark(blocks._replace(ids=blocks.ids[rows, :, queries]), span, n_keys)
-        yield rows, queries, reading._replace(span=span), marks
+        yield rows, queries, params._replace(span=span), marks
 
 
 def band_arguments(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, marks: Tensor | None
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, marks: Tensor | None
 ) -> tuple[list[object], dict[str, int]]:
-    tile, blocks = tile_for(kernel, q), listed_blocks(reading)
-    lists = {"LISTS": 1, "GRAIN": 1, "KEEP": reading.only is not None}
+    tile, blocks = tile_for(kernel, q), listed_blocks(params)
+    lists = {"LISTS": 1, "GRAIN": 1, "KEEP": params.only is not None}
     if blocks is not None:
         lists |= {"LISTS": blocks.ids.shape[1], "GRAIN": grain_of(blocks)}
     most_heads = tile.rows if kernel == "band dkv" else max(tile.rows, 32)  # that one has no shared memory to spare
@@ -65,5 +65,5 @@ def band_arguments(
     tile = tile._replace(rows=max(min(tile.rows, padded(q.shape[2] * group)), padded(group)))
     options = tile.options() | head_sizes(q) | {"H": q.shape[1], "HKV": k.shape[1], "G": group} | lists
     keys_and_values = strided(k, v) if kernel in ("step", "band dkv") else in_runs(tile.keys, k, v)
-    inputs = [*strided(q), *keys_and_values, *bounds(reading.span), marks, 0 if marks is None else marks.shape[3]]
-    return [*inputs, reading.scale, q.shape[2], k.shape[2]], options
+    inputs = [*strided(q), *keys_and_values, *bounds(params.span), marks, 0 if marks is None else marks.shape[3]]
+    return [*inputs, params.scale, q.shape[2], k.shape[2]], options

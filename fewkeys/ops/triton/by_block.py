@@ -136,21 +136,21 @@ def _walk(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reading: AttentionParams,
+    params: AttentionParams,
     out: Tensor,
     lse: Tensor | None,
     upstream: tuple[Tensor, ...] = (),
     key_grads: tuple[Tensor, ...] = (),
 ) -> None:
-    assert reading.only is not None
-    (batch, heads, length, head_size), (ids, size), n_keys = q.shape, reading.only, k.shape[2]
+    assert params.only is not None
+    (batch, heads, length, head_size), (ids, size), n_keys = q.shape, params.only, k.shape[2]
     units, n_listed = max(k.shape[1], ids.shape[1]), ids.shape[3]
     group = heads // units
     tile = tile_for("by block backward" if upstream else "by block", q)._replace(keys=padded(size))
     options = tile.options() | head_sizes(q) | {"UNITS": units, "HKV": k.shape[1], "G": group}
     options |= {"LISTED": n_listed, "SIZE": size, "RUN": padded(_PAIRS_PER_PROGRAM // group)}
     for rows, queries in pieces(batch, length, n_listed * heads * head_size * q.element_size()):
-        piece, span = out[rows, queries], reading.span.part(rows, queries)
+        piece, span = out[rows, queries], params.span.part(rows, queries)
         parts = piece.new_empty(piece.shape[:2].numel() * units, n_listed, group, head_size)
         part_lse = (torch.zeros if upstream else torch.empty)(parts.shape[:3], dtype=torch.float32, device=q.device)
         labels, entries, sizes = _sorted_entries(ids[rows, :, queries], span, part_lse, cdiv(n_keys, size), options)
@@ -159,20 +159,20 @@ def _walk(
             *(labels, entries, parts, part_lse),
             tuple(x[rows, queries] for x in upstream) or None,
             *([x[rows] for x in key_grads] or (None, None)),
-            *(reading.scale, n_keys, *sizes),
+            *(params.scale, n_keys, *sizes),
             **options,
         )
         combine(parts, part_lse, piece, None if lse is None else lse[rows, queries])
         del parts  # before the next piece allocates its own
 
 
-def attend_by_block(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, out: Tensor, lse: Tensor) -> None:
-    _walk(q, k, v, reading, out, lse)
+def attend_by_block(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, out: Tensor, lse: Tensor) -> None:
+    _walk(q, k, v, params, out, lse)
 
 
 def attend_by_block_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
 ) -> tuple[Tensor, ...]:
     grads = key_gradients(k)
-    _walk(q, k, v, reading, d_q, None, upstream, grads)
+    _walk(q, k, v, params, d_q, None, upstream, grads)
     return grads

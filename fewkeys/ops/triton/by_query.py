@@ -70,37 +70,37 @@ def _by_query_kernel(
 
 
 def _arguments(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
 ) -> tuple[int, list[object], dict[str, int]]:
-    assert reading.only is not None
-    (batch, heads, length, _), (ids, size) = q.shape, reading.only
+    assert params.only is not None
+    (batch, heads, length, _), (ids, size) = q.shape, params.only
     group = group_part(heads // max(k.shape[1], ids.shape[1]), 32)
     options = tile_for(kernel, q)._replace(rows=padded(group)).options() | head_sizes(q)
     options |= {"H": heads, "HKV": k.shape[1], "LISTS": ids.shape[1], "G": group, "SIZE": size}
     inputs = [
         *strided(q, k, v),
-        *bounds(reading.span),
+        *bounds(params.span),
         ids.contiguous(),
         ids.shape[3],
-        reading.scale,
+        params.scale,
         length,
         k.shape[2],
     ]
     return batch * heads // group * length, inputs, options
 
 
-def attend_by_query(q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, out: Tensor, lse: Tensor) -> None:
-    assert reading.only is not None
-    programs, inputs, options = _arguments("step" if q.shape[2] == 1 else "by query", q, k, v, reading)
-    splits = splits_for(programs, reading.only.ids.shape[3] * reading.only.size // options["KEYS"], q.device)
+def attend_by_query(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, out: Tensor, lse: Tensor) -> None:
+    assert params.only is not None
+    programs, inputs, options = _arguments("step" if q.shape[2] == 1 else "by query", q, k, v, params)
+    splits = splits_for(programs, params.only.ids.shape[3] * params.only.size // options["KEYS"], q.device)
     with Parts(splits, out, lse) as parts:
         _by_query_kernel[(programs * splits,)](*inputs, *parts, None, None, None, lse.numel(), splits, **options)
 
 
 def attend_by_query_backward(
-    q: Tensor, k: Tensor, v: Tensor, reading: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
+    q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, upstream: tuple[Tensor, ...], d_q: Tensor
 ) -> tuple[Tensor, ...]:
     grads = key_gradients(k)
-    programs, inputs, options = _arguments("by query backward", q, k, v, reading)
+    programs, inputs, options = _arguments("by query backward", q, k, v, params)
     _by_query_kernel[(programs,)](*inputs, d_q, None, upstream, *grads, 0, 1, **options)
     return grads

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..types import Span
+from .support import MIN_SHARED_MEMORY
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 SCRATCH_BYTES = 2**30
@@ -60,9 +62,20 @@ _HOPPER = {
 @functools.cache
 def device_of(device: torch.device) -> Device:
     if device.type != "cuda":
-        return Device(processors=4, shared_memory=99 * 1024)
+        return Device(processors=4, shared_memory=MIN_SHARED_MEMORY)
     properties: Any = torch.cuda.get_device_properties(device)
     return Device(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+@triton.jit
+def _empty(UNUSED: tl.constexpr) -> None:
+    pass
+
+
+def compile_empty_kernel(device: torch.device) -> None:
+    """Raises unless Triton's tool chain works for `device`. Launches nothing."""
+    with torch.cuda.device(device):
+        _empty.warmup(0, grid=(1,))
 
 
 def power_of_two(size: int) -> int:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..modes import first_order_only, refuse_transforms
 from .launch import cdiv, head_sizes, token_major
 from .tile_math import load_vectors, store_vectors
 
@@ -69,15 +70,16 @@ class _Mix(torch.autograd.Function):
         return _mix(weights, *inputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_transforms(grad)
         weights, *inputs = ctx.saved_tensors
         d_weights, d_inputs = torch.empty_like(weights), tuple(torch.empty_like(x) for x in inputs)
         _launch(_dots_kernel, grad, tuple(inputs), grad.contiguous(), d_weights, weights, d_inputs)
-        return d_weights, *d_inputs
+        return first_order_only((d_weights, *d_inputs), (grad, weights, *inputs))
 
 
 def mix_triton(outputs: list[Tensor], weights: Tensor) -> Tensor:
+    refuse_transforms(weights, *outputs)
     weights = weights.float().expand(-1, *outputs[0].shape[:3]).permute(1, 3, 2, 0).contiguous()
     mix = _Mix.apply if torch.is_grad_enabled() else _mix
     return mix(weights, *map(token_major, outputs)).transpose(1, 2)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..modes import refuse_transforms
 from .launch import cdiv, padded, strided
 from .tile_math import load_vectors, store_vectors, vectors_at
 
@@ -44,16 +45,18 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, 1.0)
+        ctx.direction = direction
+        return _rotate(x, cos, sin, direction)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, -1.0), None, None
+        return rotate_triton(grad, cos, sin, -ctx.direction), None, None, None
 
 
-def rotate_triton(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, 1.0)
+def rotate_triton(x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> Tensor:
+    """RoPE on x (B, H, T, D). A direction of -1 rotates back, which is the gradient."""
+    refuse_transforms(x, cos, sin)
+    return (_Rotate.apply if torch.is_grad_enabled() else _rotate)(x, cos, sin, direction)

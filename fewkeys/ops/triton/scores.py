@@ -10,6 +10,19 @@ from .launch import Tile, bounds, cdiv, head_sizes, in_runs, power_of_two, split
 from .tile_math import FAR, LOG2E, NOTHING, hide_outside, load_run, load_vectors, product, share_of, vectors_at
 
 
+@triton.jit
+def _logsumexp2(x: tl.tensor) -> tl.tensor:
+    """(a, n, b) -> (a, b): log2 of the sum of 2 ** x."""
+    top = tl.maximum(tl.max(x, 1), NOTHING)
+    return top + tl.log2(tl.sum(tl.exp2(x - top[:, None, :]), 1))
+
+
+@triton.jit
+def _logaddexp2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    top = tl.maximum(tl.maximum(a, b), NOTHING)
+    return top + tl.log2(tl.exp2(a - top) + tl.exp2(b - top))
+
+
 @triton.jit(do_not_specialize=["span_step", "seen_step", "offset_step", "length", "n_keys", "splits"])
 def _score_kernel(
     q_at: tl.tensor, q_strides: tl.tuple, k_at: tl.tensor, k_strides: tl.tuple, lse_at: tl.tensor, dots_at: tl.tensor,
@@ -19,15 +32,16 @@ def _score_kernel(
     scale: tl.tensor, length: tl.tensor, n_keys: tl.tensor, splits: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, WIDE_G: tl.constexpr, KV_PER_UNIT: tl.constexpr, QUERIES: tl.constexpr,
     POOL: tl.constexpr, WIDE_POOL: tl.constexpr, RUN: tl.constexpr,
-    D: tl.constexpr, WIDE_D: tl.constexpr, KEYS: tl.constexpr,
+    D: tl.constexpr, WIDE_D: tl.constexpr, KEYS: tl.constexpr, LOG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each head's dot products, or, given `lse_at`, a unit's summed probabilities.
 
-    Given a span `seen`, the voters see only that, and add to scores that are already there. Tiles are keys by
+    Given a span `seen`, the scorers see only that, and add to scores that are already there. Tiles are keys by
     (head, query), because summing over heads then stays within a thread.
     """
     UNITS: tl.constexpr = H // (G * KV_PER_UNIT)
     STEP: tl.constexpr = KEYS // WIDE_POOL
+    ZERO: tl.constexpr = NOTHING if LOG else 0.0
     n_tiles = tl.cdiv(length, QUERIES)
     split, program = tl.program_id(0) % splits, tl.program_id(0) // splits
     tile, row, unit = n_tiles - 1 - program % n_tiles, program // n_tiles // UNITS, program // n_tiles % UNITS
@@ -35,7 +49,7 @@ def _score_kernel(
     member, query = columns // QUERIES, tile * QUERIES + columns % QUERIES
     valid, first_head = (member < G) & (query < length), unit * KV_PER_UNIT * G
     places = (row.to(tl.int64) * length + query) * H + first_head + member
-    voters = vectors_at(q_at, q_strides, row, first_head + member, query)
+    scorers = vectors_at(q_at, q_strides, row, first_head + member, query)
     if lse_at is None:
         scored, exists = query, valid
         out_rows = (row.to(tl.int64) * H + first_head + member) * length + query
@@ -54,7 +68,7 @@ def _score_kernel(
         start = tl.maximum(start, (tl.min(tl.where(seen_hi > seen_lo, seen_lo, FAR // 2)) + offset) // POOL)
     start, stop = share_of(start // STEP * STEP, stop, split, splits, STEP)
     if KV_PER_UNIT == 1:
-        q = load_vectors(voters, valid, D, WIDE_D)
+        q = load_vectors(scorers, valid, D, WIDE_D)
         if lse_at is not None:
             lse = tl.load(lse_at + places, valid, other=-NOTHING) * LOG2E
 
@@ -62,7 +76,7 @@ def _score_kernel(
         first_key, within = first * POOL - offset, tl.arange(0, KEYS) % WIDE_POOL
         keys = first_key + tl.arange(0, KEYS) // WIDE_POOL * POOL + within
         stored = (within < POOL) & (keys >= 0) & (keys < n_keys)
-        scores = tl.zeros([KEYS, scored.shape[0]], tl.float32)
+        scores = tl.full([KEYS, scored.shape[0]], ZERO, tl.float32)
         for n in range(KV_PER_UNIT):
             kv_head = unit * KV_PER_UNIT + n
             if KV_PER_UNIT > 1:
@@ -72,7 +86,7 @@ def _score_kernel(
                 dots = tl.load(at, stored[:, None] & valid[None, :], other=0.0)
             else:
                 if KV_PER_UNIT > 1:
-                    q = load_vectors(voters + tl.cast(n * G, tl.int64) * q_strides[1], valid, D, WIDE_D)
+                    q = load_vectors(scorers + tl.cast(n * G, tl.int64) * q_strides[1], valid, D, WIDE_D)
                 if POOL == WIDE_POOL:
                     k = load_run(k_at, k_strides, row, kv_head, first_key, stored, D, WIDE_D)
                 else:
@@ -83,15 +97,24 @@ def _score_kernel(
             else:
                 if seen_lo_at is not None:
                     dots = hide_outside(dots, keys[:, None], seen_lo[None, :], seen_hi[None, :])
-                votes = tl.exp2(dots * (scale * LOG2E) - lse[None, :])
-                scores += tl.sum(tl.reshape(votes, [KEYS, WIDE_G, QUERIES]), 1)
+                exponents = dots * (scale * LOG2E) - lse[None, :]
+                if LOG:
+                    scores = _logaddexp2(scores, _logsumexp2(tl.reshape(exponents, [KEYS, WIDE_G, QUERIES])))
+                else:
+                    scores += tl.sum(tl.reshape(tl.exp2(exponents), [KEYS, WIDE_G, QUERIES]), 1)
         if POOL != WIDE_POOL:
-            scores = tl.where(stored[:, None], scores, 0.0)
-        pooled = tl.sum(tl.reshape(scores, [STEP, WIDE_POOL, QUERIES]), 1) if POOL > 1 else scores
+            scores = tl.where(stored[:, None], scores, ZERO)
+        if POOL == 1:
+            pooled = scores
+        elif LOG:
+            pooled = _logsumexp2(tl.reshape(scores, [STEP, WIDE_POOL, QUERIES]))
+        else:
+            pooled = tl.sum(tl.reshape(scores, [STEP, WIDE_POOL, QUERIES]), 1)
         candidates = tl.multiple_of(first, STEP) + tl.arange(0, STEP)[:, None]
         wanted = ((first + STEP > lo) & (first < hi) & (hi > lo))[None, :]
         if seen_lo_at is not None:
-            pooled += tl.load(scores_at + out_rows[None, :] + candidates, wanted, other=0.0)
+            earlier = tl.load(scores_at + out_rows[None, :] + candidates, wanted, other=0.0)
+            pooled = _logaddexp2(pooled, earlier) if LOG else pooled + earlier
             tl.debug_barrier()  # several warps may load a score, and one of them stores it
         tl.store(scores_at + out_rows[None, :] + candidates, pooled, wanted)
         if maxima_at is not None:
@@ -102,32 +125,33 @@ def _score_kernel(
 
 
 def score(
-    voter: ScoringHeads,
+    scorer: ScoringHeads,
     dots: Tensor | None,
     adds: bool,
-    ballot: TopK,
+    topk: TopK,
     scale: float,
     tile: Tile,
     scores: Tensor,
     maxima: Tensor | None,
+    log: bool,
 ) -> None:
-    """Fills, or adds to, `scores` (B, lists, T, width). The voter's log-sum-exp, and any `dots`, are token-major."""
-    q, k, span, offset, lse, _ = voter
+    """Fills, or adds to, `scores` (B, lists, T, width). The scorer's log-sum-exp, and any `dots`, are token-major."""
+    q, k, span, offset, lse, _ = scorer
     batch, heads, length, _ = q.shape
-    group, units, wide_pool = heads // k.shape[1], ballot.lists or k.shape[1], power_of_two(ballot.pool)
+    group, units, wide_pool = heads // k.shape[1], topk.lists or k.shape[1], power_of_two(topk.pool)
     wide_group = power_of_two(group)
     queries = min(max(tile.rows // wide_group, 1), power_of_two(length))
     if dots is None:
         queries = max(queries, cdiv(16, wide_group))
     programs = batch * units * cdiv(length, queries)
     splits = splits_for(programs, scores.shape[3] * wide_pool // tile.keys, q.device, waves=8, most=1024)
-    keys = in_runs(tile.keys, k) if length > 1 and wide_pool == ballot.pool else strided(k)
+    keys = in_runs(tile.keys, k) if length > 1 and wide_pool == topk.pool else strided(k)
     _score_kernel[(programs * splits,)](
-        *(*strided(q), *keys, lse, dots, *bounds(ballot.candidates), *(bounds(span) if adds else (None, None, 0))),
+        *(*strided(q), *keys, lse, dots, *bounds(topk.candidates), *(bounds(span) if adds else (None, None, 0))),
         *(offset, int(offset is not None and len(offset) > 1), scores, maxima, scores.shape[3]),
         *(scale, length, k.shape[2], splits),
         **{"H": heads, "G": group, "WIDE_G": wide_group, "KV_PER_UNIT": k.shape[1] // units, "QUERIES": queries},
-        **{"POOL": ballot.pool, "WIDE_POOL": wide_pool, "KEYS": tile.keys, **head_sizes(q)},
+        **{"POOL": topk.pool, "WIDE_POOL": wide_pool, "KEYS": tile.keys, "LOG": log, **head_sizes(q)},
         RUN=1 if maxima is None else scores.shape[3] // maxima.shape[3],
         num_warps=tile.warps,
         num_stages=tile.stages,

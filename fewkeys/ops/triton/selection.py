@@ -6,6 +6,7 @@ with the best maxima are read again. Where even those are too many for one progr
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,23 +28,28 @@ def _is_captured(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def _any(flags: Tensor) -> bool:
+    """Waits for the device."""
+    return bool(flags.any())
+
+
 @contextmanager
-def _dense(target: Tensor) -> Iterator[Tensor]:
-    """A contiguous tensor to fill in the place of `target`."""
-    dense = target if target.is_contiguous() else target.new_empty(target.shape)
+def _dense(target: Any) -> Iterator[Any]:
+    """A contiguous tensor to fill in the place of `target`, or None for None."""
+    dense = target if target is None or target.is_contiguous() else target.new_empty(target.shape)
     yield dense
     if dense is not target:
         target.copy_(dense)
 
 
-def _statistics(voter: ScoringHeads, scale: float) -> tuple[Tensor, Tensor | None]:
-    """The token-major log-sum-exp and, in a decode step, the dot products, which spares reading the keys twice."""
-    if voter.lse is not None:
-        return token_major(voter.lse), voter.dots
-    q, k = voter.q, voter.k
+def _statistics(scorer: ScoringHeads, scale: float) -> tuple[Tensor, Tensor | None]:
+    """The token-major log-sum-exp and, in a decode step, the dot products, which spares loading the keys twice."""
+    if scorer.lse is not None:
+        return token_major(scorer.lse), scorer.dots
+    q, k = scorer.q, scorer.k
     lse = q.new_empty(q.transpose(1, 2).shape[:3], dtype=torch.float32)
     dots = lse.new_empty(*lse.shape, k.shape[2]) if q.shape[2] == 1 else None
-    walk_band(q, k, k, AttentionParams(voter.span, scale), None, lse, dots)
+    walk_band(q, k, k, AttentionParams(scorer.span, scale), None, lse, dots)
     return lse, dots
 
 
@@ -55,82 +61,93 @@ def _run_length(width: int, count: int, step: int, length: int) -> int:
     return min(runs, key=lambda run: power_of_two(width // run) + (power_of_two(count * run) + 128) * (run > 1))
 
 
-def _select_oversized(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
+def _select_oversized(scorers: list[ScoringHeads], topk: TopK, scale: float) -> Tensor:
     """What one program's registers cannot hold is selected with PyTorch's operators."""
-    if _is_captured(voters[-1].q):
+    if _is_captured(scorers[-1].q):
         raise ValueError(
-            f"Selecting {ballot.count} of {voters[-1].k.shape[2] // ballot.pool} candidates is too large for a CUDA "
+            f"Selecting {topk.count} of {scorers[-1].k.shape[2] // topk.pool} candidates is too large for a CUDA "
             "graph. Use a smaller budget or larger summaries, or pass disable_compile=True to generate."
         )
-    return select_tiled(voters, ballot, scale)
+    return select_tiled(scorers, topk, scale)
 
 
 def _is_worth_sifting(length: int, width: int, count: int) -> bool:
     return length >= 64 and count <= _SIFT_MOST and width >= _SIFT_FROM * max(count, 32)
 
 
-def select_triton(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
-    q, k = voters[-1].q, voters[-1].k
-    (batch, heads, length, _), count, width = q.shape, ballot.count, min(ballot.candidates.width, k.shape[2])
-    if ballot.lists is not None or not _is_worth_sifting(length, width, count) or _is_captured(q):
-        return _select_by_scores(voters, ballot, scale)
+def select_triton(scorers: list[ScoringHeads], topk: TopK, scale: float) -> Tensor:
+    q, k = scorers[-1].q, scorers[-1].k
+    (batch, heads, length, _), count, width = q.shape, topk.count, min(topk.candidates.width, k.shape[2])
+    if topk.lists is not None or not _is_worth_sifting(length, width, count) or _is_captured(q):
+        return _select_by_scores(scorers, topk, scale)
     picks, tried = q.new_empty(batch, heads, length, count, dtype=torch.int32), []
     with torch.cuda.device_of(q):
         for rows, queries in pieces(batch, length, sift_bytes(q, width, count)):
-            part = ballot._replace(candidates=ballot.candidates.part(rows, queries))
+            part = topk._replace(candidates=topk.candidates.part(rows, queries))
             with _dense(picks[rows, :, queries]) as target:
                 tried.append((rows, queries, part, sift(q[rows, :, queries], k[rows], part.candidates, target)))
     for rows, queries, part, failed in tried:
-        if failed:
-            picks[rows, :, queries] = _select_by_scores([_piece(voters[-1], rows, queries)], part, scale)
+        if _any(failed):
+            picks[rows, :, queries] = _select_by_scores([_piece(scorers[-1], rows, queries)], part, scale)
     return picks
 
 
-def _select_by_scores(voters: list[ScoringHeads], ballot: TopK, scale: float) -> Tensor:
-    q, k = voters[-1].q, voters[-1].k
-    (batch, heads, length, _), count, lists = q.shape, ballot.count, ballot.lists or q.shape[1]
-    kind = "logits" if ballot.lists is None else "scores" if lists == k.shape[1] else "layer scores"
+def _select_by_scores(scorers: list[ScoringHeads], topk: TopK, scale: float, log: bool = False) -> Tensor:
+    """Stores every candidate's score, and searches those. With `log`, probabilities are summed in the log domain."""
+    q, k = scorers[-1].q, scorers[-1].k
+    (batch, heads, length, _), count, lists = q.shape, topk.count, topk.lists or q.shape[1]
+    kind = "logits" if topk.lists is None else "scores" if lists == k.shape[1] else "layer scores"
     tile = tile_for(kind if length > 1 else "step", q)
-    step = tile.keys // power_of_two(ballot.pool)  # candidates per tile
+    step = tile.keys // power_of_two(topk.pool)  # candidates per tile
     if not step or heads // k.shape[1] > 64:
-        return _select_oversized(voters, ballot, scale)
-    width = cdiv(min(k.shape[2] // ballot.pool, ballot.candidates.width + step), max(step, 16)) * max(step, 16)
+        return _select_oversized(scorers, topk, scale)
+    width = cdiv(min(k.shape[2] // topk.pool, topk.candidates.width + step), max(step, 16)) * max(step, 16)
     run = _run_length(width, count, step, length)
     scratch = width * 4  # bytes for each list of a query
     if max(width // run, count * run) > MAX_WIDTH:
         if count > MAX_WIDTH // 2:
-            return _select_oversized(voters, ballot, scale)
+            return _select_oversized(scorers, topk, scale)
         parts = cdiv(width, MAX_WIDTH)
         run, width, scratch = 1, parts * MAX_WIDTH, parts * (MAX_WIDTH * 4 + count * _FINALIST_BYTES)
 
-    picks = q.new_empty(batch, lists, length, count, dtype=torch.int32)
+    picks, underflowed = q.new_empty(batch, lists, length, count, dtype=torch.int32), None
+    if topk.lists is not None:
+        # Plain sums are cheaper, but must be checked. A decode step or a graph cannot wait for that.
+        log = log or length == 1 or _is_captured(q) or width // run > MAX_WIDTH
+        underflowed = None if log else picks.new_empty(picks.shape[:3])
     with torch.cuda.device_of(q):
-        statistics = [(None, None) if ballot.lists is None else _statistics(voter, scale) for voter in voters]
+        statistics = [(None, None) if topk.lists is None else _statistics(scorer, scale) for scorer in scorers]
         for rows, queries in pieces(batch, length, lists * scratch):
-            part = ballot._replace(candidates=ballot.candidates.part(rows, queries))
+            part = topk._replace(candidates=topk.candidates.part(rows, queries))
             target = picks[rows, :, queries]
             scores = q.new_empty(*target.shape[:3], width, dtype=torch.float32)
             maxima = scores.new_empty(*target.shape[:3], width // run) if run > 1 else None
-            for n in reversed(range(len(voters))):
+            for n in reversed(range(len(scorers))):
                 lse, dots = (None if x is None else x[rows, queries] for x in statistics[n])
-                voter = _piece(voters[n], rows, queries)._replace(lse=lse)
-                score(voter, dots, n < len(voters) - 1, part, scale, tile, scores, maxima)
-            with _dense(target) as dense:
-                _best(scores, maxima, part.candidates, step, dense)
+                scorer = _piece(scorers[n], rows, queries)._replace(lse=lse)
+                score(scorer, dots, n < len(scorers) - 1, part, scale, tile, scores, maxima, log)
+            with _dense(target) as dense, _dense(None if underflowed is None else underflowed[rows, :, queries]) as low:
+                _best(scores, maxima, part.candidates, step, dense, low)
             del scores  # before the next piece allocates its own
+    if underflowed is not None and _any(underflowed):
+        return torch.where(underflowed[..., None] > 0, _select_by_scores(scorers, topk, scale, log=True), picks)
     return picks
 
 
-def _piece(voter: ScoringHeads, rows: slice, queries: slice) -> ScoringHeads:
-    q, k, span, offset, *_ = voter
+def _piece(scorer: ScoringHeads, rows: slice, queries: slice) -> ScoringHeads:
+    q, k, span, offset, *_ = scorer
     offset = offset if offset is None or len(offset) == 1 else offset[rows].contiguous()
     return ScoringHeads(q[rows, :, queries], k[rows], span.part(rows, queries), offset)
 
 
-def _best(scores: Tensor, maxima: Tensor | None, candidates: Span, step: int, picks: Tensor) -> None:
-    if maxima is None:
+def _best(
+    scores: Tensor, maxima: Tensor | None, candidates: Span, step: int, picks: Tensor, underflowed: Tensor | None
+) -> None:
+    if maxima is None and scores.shape[3] > MAX_WIDTH:
         top_in_rounds(scores, candidates, step, picks)
+    elif maxima is None:
+        top(scores, candidates, step, picks, underflowed=underflowed)
     else:
         runs, run = torch.empty_like(picks), scores.shape[3] // maxima.shape[3]
         top(maxima, candidates, step, runs, unit=run)
-        top(scores, candidates, step, picks, runs=runs, run=run)
+        top(scores, candidates, step, picks, runs=runs, run=run, underflowed=underflowed)

@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Span
+from ..types import MIN_PROBABILITY, Span
 from .launch import bounds, padded
 from .tile_math import FAR
 
 MAX_WIDTH = 2**14  # scores that one program holds in registers
 _PER_WARP = 1024
+_MIN_PROBABILITY = tl.constexpr(MIN_PROBABILITY)
 
 
 @triton.jit
@@ -37,7 +38,7 @@ def cut_for(ranks: tl.tensor, valid: tl.tensor, count: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["span_step", "length", "lists", "row_step"])
 def _top_kernel(
     scores_at: tl.tensor, row_step: tl.tensor, runs_at: tl.tensor, lo_at: tl.tensor, hi_at: tl.tensor,
-    span_step: tl.tensor, picks_at: tl.tensor, length: tl.tensor, lists: tl.tensor,
+    span_step: tl.tensor, picks_at: tl.tensor, underflowed_at: tl.tensor, length: tl.tensor, lists: tl.tensor,
     COUNT: tl.constexpr, WIDE_COUNT: tl.constexpr, RUN: tl.constexpr, UNIT: tl.constexpr, WIDTH: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -60,22 +61,33 @@ def _top_kernel(
     if UNIT == 1:
         ids += base
     tl.store(picks_at + row * COUNT + places, ids, better | (level & (counts >> 16 <= room)))
+    if underflowed_at is not None:
+        n_trusted = tl.sum((scores >= _MIN_PROBABILITY).to(tl.int32))
+        tl.store(underflowed_at + row, ((hi - lo > COUNT) & (n_trusted < COUNT)).to(tl.int32))
     rest = tl.arange(0, WIDE_COUNT)
     tl.store(picks_at + row * COUNT + rest, -1, (rest >= n_valid) & (rest < COUNT))
 
 
 def top(
-    scores: Tensor, span: Span, step: int, picks: Tensor, unit: int = 1, runs: Tensor | None = None, run: int = 1
+    scores: Tensor,
+    span: Span,
+    step: int,
+    picks: Tensor,
+    unit: int = 1,
+    runs: Tensor | None = None,
+    run: int = 1,
+    underflowed: Tensor | None = None,
 ) -> None:
     """Fills `picks` (B, lists, T, count) with the best of each span, in rising order and then -1.
 
     A row of scores begins at the multiple of `step` before its span. With a `unit`, each score stands for a run of that
     many candidates, and picks count from the row's beginning. Given such picks as `runs`, only they are searched.
+    `underflowed` (B, lists, T) is set where there was a choice and a pick scores below MIN_PROBABILITY.
     """
     count = picks.shape[3]
     width = max(padded(scores.shape[3] if runs is None else count * run), 128)
     _top_kernel[(picks.shape[:3].numel(),)](
-        *(scores, scores.shape[3], runs, *bounds(span), picks, picks.shape[2], picks.shape[1]),
+        *(scores, scores.shape[3], runs, *bounds(span), picks, underflowed, picks.shape[2], picks.shape[1]),
         **{"COUNT": count, "WIDE_COUNT": padded(count), "RUN": run, "UNIT": unit, "WIDTH": width, "STEP": step},
         num_warps=min(max(width // (_PER_WARP if picks.shape[2] > 1 else 256), 1), 16),
     )
