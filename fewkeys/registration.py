@@ -13,6 +13,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from .integrations.hub.adapter import track_stock_model
 from .modeling.causal_lm import FewKeysForCausalLM
 from .modeling.growing_memory import GrowingMemoryForCausalLM
 from .modeling.memory_sparse import MemorySparseForCausalLM
@@ -47,6 +48,7 @@ def _check_our_names_at_load() -> None:
     def vet_ours_too(self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention in MODELS:
             check_model(str(requested_attention), self)
+            track_stock_model(self, str(requested_attention))
         return vet(self, requested_attention, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = vet_ours_too

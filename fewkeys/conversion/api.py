@@ -10,7 +10,7 @@ from ..configuration.base import FewKeysConfig, is_count
 from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
-from ..integrations.hub.origin import source_metadata
+from ..integrations.hub.card import source_metadata
 from ..modeling.causal_lm import FewKeysForCausalLM
 from ..registration import MODELS
 from ..utils.devices import checked_device, cpu_by_default, is_slow

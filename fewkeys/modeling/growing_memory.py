@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import initialization as init
 
 from ..cache.growing_memory import GrowingMemoryCache, GrowingMemoryLayer
 from ..configuration.growing_memory import GrowingMemoryConfig
+from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..ops.primitives import Primitives
 from ..ops.types import Blocks, Span
 from .attention import Attention, Step
@@ -18,7 +19,7 @@ from .causal_lm import FewKeysForCausalLM
 from .layers import Learned, initialized
 
 
-class GrowingMemoryAttention(Attention):
+class GrowingMemoryAttention(UnquantizedParent, Attention):
     """Shares the set's keys, values and their layout, then the memory's keys and values, each (B, Hkv, T, sets, D)."""
 
     config: GrowingMemoryConfig
@@ -35,7 +36,7 @@ class GrowingMemoryAttention(Attention):
         initialized(self.o_proj, partial(init.normal_, std=std))
         width = config.num_key_value_heads * self.head_dim
         # With two sets, the only softmax is over one slot, and keys would never learn.
-        self.memory_key_proj = nn.Linear(width, width, bias=False) if self.writes and len(sets) > 2 else None
+        self.memory_key_proj = UnquantizedLinear(width, width, bias=False) if self.writes and len(sets) > 2 else None
         if self.n_slots:
             self.memory_gate = Learned(1, initializer=init.zeros_)
 

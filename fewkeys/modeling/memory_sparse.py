@@ -154,9 +154,9 @@ class MemorySparseAttention(TernaryParent, Attention):
         return Partial(out, lse + self.memory_bias(lse)[:, None])
 
 
-class MemorySparseModel(TernaryParent, SparseModel):
+class MemorySparseModel(SparseModel):
     config_class, cache_class, attention_class = MemorySparseConfig, IndexCache, MemorySparseAttention
 
 
-class MemorySparseForCausalLM(TernaryParent, FewKeysForCausalLM):
+class MemorySparseForCausalLM(FewKeysForCausalLM):
     config_class, cache_class, model_class = MemorySparseConfig, IndexCache, MemorySparseModel

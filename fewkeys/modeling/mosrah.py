@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
+from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..ops.dispatch import Routes
 from ..ops.layout import assign_slots
 from ..ops.modes import refuse_vmap
@@ -21,14 +22,14 @@ from .inputs import IGNORED
 from .routing import balance_loss, best_heads, head_mask, regret_loss, route_in_rounds
 
 
-class MoSRAHAttention(nn.Module):
+class MoSRAHAttention(UnquantizedParent):
     """Shares, for the layers so far, each token's auxiliary loss (B, T), the heads' loads, and the routers' logits."""
 
     def __init__(self, config: MoSRAHConfig, layer_idx: int) -> None:
         super().__init__()
         self.config = config
         self.local = WindowAttention(config, layer_idx, config.at_layer("window_size", layer_idx), config.n_sink)
-        self.router = nn.Linear(config.hidden_size, config.num_mosrah_heads, bias=False)
+        self.router = UnquantizedLinear(config.hidden_size, config.num_mosrah_heads, bias=False)
         self.ensemble = BottleneckedEnsembleAttention(config, layer_idx)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Tensor) -> tuple[Tensor, ...]:

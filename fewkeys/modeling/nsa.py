@@ -9,6 +9,7 @@ from transformers import initialization as init
 
 from ..cache.nsa import NSACache, NSALayer
 from ..configuration.nsa import FORCED_BLOCKS, NSAConfig
+from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
 from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK, accumulation_dtype
@@ -83,19 +84,19 @@ def _with(forced: Tensor, picks: Tensor) -> Tensor:
     return torch.cat([forced[:, None].expand(*picks.shape[:3], -1), picks], -1)
 
 
-class NSAAttention(Attention):
+class NSAAttention(UnquantizedParent, Attention):
     config: NSAConfig
 
     def __init__(self, config: NSAConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
         self.compress_proj: nn.Module = nn.Identity()  # no gradient reaches a map that serves selection alone
         if config.read_summaries:
-            self.compress_proj = initialized(nn.Linear(self.head_dim, self.head_dim, bias=False), init.eye_)
+            self.compress_proj = initialized(UnquantizedLinear(self.head_dim, self.head_dim, bias=False), init.eye_)
         if config.select_by == "key":
             self.block_scorer = Learned(self.head_dim, initializer=partial(init.normal_, std=config.initializer_range))
         self.branch_gate: nn.Module
         if config.gate == "sigmoid":
-            self.branch_gate = nn.Linear(config.hidden_size, config.num_attention_heads * 3)
+            self.branch_gate = UnquantizedLinear(config.hidden_size, config.num_attention_heads * 3)
         elif config.gate == "softmax":
             self.branch_gate = Learned(3, initializer=init.zeros_)
 

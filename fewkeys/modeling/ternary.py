@@ -3,18 +3,20 @@
 transformers' own compile themselves on first use, work in float32 only, and quantise the weights at every call.
 """
 
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..integrations.hub.adapter import SPLITTING_INITS, callers
+from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..ops.modes import is_transformed
 from ..ops.types import accumulation_dtype
 from .layers import in_pieces
 
 _FLOOR = 1e-5
-_SPLITTING_INITS = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")  # these take the adapter out of the weight
 
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ def _eight_bit(x: Tensor) -> Tensor:
     return (exact * scale).round_().div_(scale).to(x.dtype)
 
 
-class TernaryLinear(nn.Linear):
+class TernaryLinear(UnquantizedLinear):
     """Ternary weights and 8-bit activations, with straight-through gradients.
 
     Between inference steps the rounded weight is an attribute of the weight itself, and so goes when that is offloaded
@@ -81,33 +83,46 @@ class TernaryLinear(nn.Linear):
         return weight.rounded
 
 
-class TernaryParent(nn.Module):
-    """A module or model over ternary layers. It sees PEFT wrap them, which takes them for plain linear layers."""
+class TernaryParent(UnquantizedParent):
+    """A module over ternary layers. It sees PEFT wrap them, which takes them for plain linear layers."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "peft_config":  # PEFT hands the model its settings only after it has wrapped the layers
-            _check_inits(self, value)
         layer = getattr(value, "base_layer", value)
         if isinstance(layer, TernaryLinear):
             layer.forget()
             layer.weight_is_adapted = hasattr(value, "parameter_name")  # such an update is rounded, merged or not
             if value is not layer and not layer.weight_is_adapted:
-                value.merge = _refuse_merge
+                _guard_output_adapter(value)
         super().__setattr__(name, value)
 
 
-def _check_inits(model: nn.Module, configs: dict[str, Any]) -> None:
-    for module in model.modules():
-        layer = getattr(module, "base_layer", None)
-        if isinstance(layer, TernaryLinear) and not layer.weight_is_adapted:
-            for adapter in getattr(module, "lora_A", ()):
-                init = configs[adapter].init_lora_weights
-                if str(init).lower().startswith(_SPLITTING_INITS):
-                    raise ValueError(
-                        f"init_lora_weights={init!r} has moved part of the ternary weights into an adapter that is "
-                        "not rounded with them, which changes the logits. Load the model again, and use the default "
-                        "init_lora_weights or fewkeys.lora_config(model)."
-                    )
+def _guard_output_adapter(wrapper: Any) -> None:
+    """An adapter beside a ternary layer is not rounded, so nothing may move between it and the weight."""
+    wrapper.merge = _refuse_merge
+    wrapper.update_layer = partial(_add_adapter, wrapper)
+    for tuner in callers("inject_adapter"):
+        tuner._check_merge_allowed = partial(_check_merge, tuner)  # which runs before any layer is merged
+        for adapter in getattr(wrapper, "lora_A", ()):
+            _check_init(tuner.peft_config[adapter], "Load the model again, and use")
+
+
+def _add_adapter(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_init(kwargs.get("config"), "Use")
+    return type(wrapper).update_layer(wrapper, *args, **kwargs)
+
+
+def _check_init(config: Any, advice: str) -> None:
+    if str(init := getattr(config, "init_lora_weights", None)).lower().startswith(SPLITTING_INITS):
+        raise ValueError(
+            f"init_lora_weights={init!r} moves part of the ternary weights into an adapter that is not rounded with "
+            f"them, which changes the logits. {advice} the default init_lora_weights or fewkeys.lora_config(model)."
+        )
+
+
+def _check_merge(tuner: Any) -> None:
+    if any(vars(module).get("merge") is _refuse_merge for module in tuner.model.modules()):
+        _refuse_merge()
+    type(tuner)._check_merge_allowed(tuner)
 
 
 def _refuse_merge(*_: Any, **__: Any) -> NoReturn:

@@ -13,6 +13,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from ..integrations.hub.naming import tokenizer_place
+
 
 def config_of(source: Any) -> PreTrainedConfig:
     if isinstance(source, torch.nn.Module):
@@ -56,7 +58,7 @@ def tokenizer_for(
     given: PreTrainedTokenizerBase | str | os.PathLike[str] | None, model: str
 ) -> PreTrainedTokenizerBase:
     """The one that is given or named, or else that in the model's `name_or_path`."""
-    if given is None and not model:
+    if given is None and not (model := tokenizer_place(model)):
         raise ValueError("This model was not loaded from an id or a folder, so pass its tokenizer as tokenizer=.")
     chosen = model if given is None else given
     return load_tokenizer(chosen) if isinstance(chosen, str | os.PathLike) else chosen

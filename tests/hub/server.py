@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # id -> branch or commit -> file name -> bytes
         self.private = set()
+        self.read_only = set()  # repositories that the token may not write to
         self.withheld = set()  # file names that are refused
 
     def files(self, repo_id, branch="main"):
@@ -44,6 +45,7 @@ class Handler(BaseHTTPRequestHandler):
             "/api/repos/create": self.create,
             "/api/validate-yaml": self.validate,
             f"/api/models/{repo}(/revision/(?P<revision>.+))?": self.info,
+            f"/api/models/{repo}/auth-check/write": self.may_write,
             f"/api/models/{repo}/tree/(?P<revision>[^/]+)": self.tree,
             f"/api/models/{repo}/branch/(?P<branch>.+)": self.branch,
             f"/api/models/{repo}/preupload/(?P<revision>.+)": self.preupload,
@@ -65,10 +67,15 @@ class Handler(BaseHTTPRequestHandler):
     def create(self):
         request = json.loads(self.body)
         repo_id = f"{request.get('organization') or USER}/{request['name']}"
+        if repo_id in self.server.read_only:
+            return self.reply({}, 403)
         self.server.repos.setdefault(repo_id, {"main": {}})
         if request.get("private") or request.get("visibility") == "private":
             self.server.private.add(repo_id)
-        self.reply({"url": f"{self.server.url}/{repo_id}"})
+        return self.reply({"url": f"{self.server.url}/{repo_id}"})
+
+    def may_write(self, repo_id):
+        self.reply({}, 403 if repo_id in self.server.read_only else 200)
 
     def validate(self):
         ModelCard(json.loads(self.body)["content"])

@@ -1,7 +1,9 @@
 import json
 from dataclasses import fields
+from datetime import date
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -101,3 +103,23 @@ def test_users_text_stays_text(tmp_path):
     page = MarkdownIt().render(card.text)
     assert page.count("&lt;b&gt;bold&lt;/b&gt; ![x](y) {z} *i*") == 3 and page.count("<pre>") == 3
     assert text in compile(code_block(card.text, "python"), "snippet", "exec").co_consts
+
+
+def test_metadata_of_any_type_makes_a_valid_card_and_config(tmp_path):
+    model = tiny("nsa")
+    model.config.card_metadata = {
+        "language": ("en", "fr"),
+        "tags": {"b", "a"},
+        "datasets": [Path("some/data")],
+        "scores": {1: np.float32(0.5), (2, 3): np.arange(2)},
+        "day": date(2020, 1, 2),
+    }
+    metadata = saved_card(model, tmp_path).data.to_dict()
+    assert metadata["language"] == ["en", "fr"] and metadata["tags"] == ["fewkeys", "nsa", "a", "b"]
+    assert metadata["datasets"] == ["some/data"] and metadata["scores"] == {"1": 0.5, "[2, 3]": [0, 1]}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.card_metadata["day"] == "2020-01-02"
+
+
+def test_metadata_that_makes_no_card_is_refused_when_the_model_is_built():
+    with pytest.raises(ValueError, match="card_metadata"):
+        fewkeys.convert(tiny_llama(), "nsa", card_metadata={"eval_results": ["good"]})

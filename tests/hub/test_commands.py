@@ -43,3 +43,11 @@ def test_a_repositorys_model_is_not_replaced(hub, full, source, tmp_path):
     assert "Pushed it" in full.run(COMMAND, line=f"{line} --hub-revision sparse")
     assert hub.files("tester/taken") == {"config.json": b"{}"}
     assert {"model.safetensors", "tokenizer.json"} <= hub.files("tester/taken", "sparse").keys()
+
+
+def test_a_token_that_may_only_read_stops_the_command_before_its_work(hub, full, source, tmp_path):
+    hub.publish("tester/read-only", {})
+    hub.read_only.add("tester/read-only")
+    line = f"convert {source} --output {tmp_path}/out --push-to-hub tester/read-only"
+    assert "a token that may write" in full.run(COMMAND, line=line)
+    assert not (tmp_path / "out").exists()

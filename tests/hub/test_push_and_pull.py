@@ -53,11 +53,10 @@ def test_trainers_pushes_carry_the_code(repo, full, bare, tmp_path):
     assert full.run(code, repo=repo, tokens=TOKENS.tolist(), **folders) == bare.state_of(repo, TOKENS)
 
 
-def test_a_save_before_training_puts_the_code_and_card_in_its_pushes(repo, hub, full, bare, tmp_path):
-    tiny("nsa").save_pretrained(tmp_path)
-    result = full.run(TRAIN + STATE, source=tmp_path, folder=tmp_path, repo=repo, tokens=TOKENS.tolist())
+def test_the_pushes_during_training_have_the_code(repo, full, bare, tmp_path):
+    tiny("nsa").save_pretrained(start := tmp_path / "start")
+    result = full.run(TRAIN + STATE, source=start, folder=tmp_path / "run", repo=repo, tokens=TOKENS.tolist())
     assert result == bare.state_of(repo, TOKENS)
-    assert "nsa" in card_of(hub, repo).data.tags
 
 
 def test_an_interrupted_download_resumes(push, repo, hub, bare):
@@ -133,4 +132,53 @@ def test_the_base_model_and_its_licence_survive(licence, repo, hub, full, bare, 
 
 @pytest.mark.parametrize("path", ["runs/first", "/home/someone/runs/first"])
 def test_a_folder_that_has_gone_is_not_taken_for_a_hub_id(path, full):
-    assert full.run("result = fewkeys.integrations.hub.origin.source_metadata(path)", path=path) == {}
+    assert full.run("result = fewkeys.integrations.hub.card.source_metadata(path)", path=path) == {}
+
+
+def test_a_read_only_cache_still_gives_the_sources_licence(hub, full, tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    hub.publish("maker/cached", contents(tmp_path) | {"README.md": b"---\nlicense: mit\n---\n"})
+    code = """
+        import os
+        from unittest import mock
+        from huggingface_hub import constants
+        source, make = load("maker/cached"), os.makedirs
+
+        def refuse(path, *args, **kwargs):  # modes don't bind a root user
+            if str(path).startswith(constants.HF_HUB_CACHE):
+                raise PermissionError(13, "Permission denied")
+            return make(path, *args, **kwargs)
+
+        with mock.patch("os.makedirs", refuse):
+            result = fewkeys.convert(source, "nsa").config.card_metadata
+    """
+    assert full.run(code) == {"base_model": "maker/cached", "license": "mit"}
+
+
+def test_an_adapter_is_pushed_only_once_its_base_is(hub, full, tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    code = """
+        import peft, pytest
+        def adapted(model):
+            return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+        with pytest.raises(ValueError, match="Save the base first"):
+            adapted(fewkeys.convert(path, "nsa")).push_to_hub("adapter")
+        (model := fewkeys.convert(path, "nsa")).push_to_hub("adapters-base")
+        adapted(model).push_to_hub("adapter")
+        result = model.name_or_path, peft.PeftConfig.from_pretrained("tester/adapter").base_model_name_or_path
+    """
+    assert full.run(code, path=tmp_path) == ["tester/adapters-base"] * 2
+
+
+def test_trainer_keeps_our_card_and_the_users(hub, full, tmp_path):
+    tiny("nsa").save_pretrained(tmp_path / "start")
+    full.run(TRAIN, folder=tmp_path / "run", repo="carded", source=tmp_path / "start", tokens=TOKENS.tolist())
+    full.run("trainer.push_to_hub()")
+    files = hub.files("tester/carded")
+    assert b"# tester/carded" in files["README.md"]
+    files["README.md"] = b"Edited on the Hub."
+    full.run("trainer.push_to_hub()")
+    assert files["README.md"] == b"Edited on the Hub."
+    (tmp_path / "run" / "README.md").write_text("Edited here.")
+    full.run("trainer.push_to_hub()")
+    assert files["README.md"] == b"Edited here."

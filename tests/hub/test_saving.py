@@ -2,13 +2,15 @@
 
 import itertools
 import os
+import shutil
 
 import peft
 import pytest
+import torch
 import transformers.modeling_utils
 from transformers import AutoModelForCausalLM
 
-from tests.hub.models import assert_same_state, contents, state_of, tiny
+from tests.hub.models import TOKENS, assert_same_state, contents, state_of, tiny
 
 
 def assert_holds(folder, model, **options):
@@ -32,26 +34,60 @@ def test_a_full_disk_leaves_the_folder_as_it_was(over_a_model, tmp_path, monkeyp
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("stop_at", [0, 1, 30, 70, None])
-def test_files_move_in_without_ever_showing_a_mixed_model(stop_at, tmp_path, monkeypatch):
-    tiny("mosrah").save_pretrained(tmp_path / "expected")
-    tiny("nsa").save_pretrained(folder := tmp_path / "folder")
-    old, new, replace, calls = contents(folder), contents(tmp_path / "expected"), os.replace, itertools.count()
+def moments_of_a_save(model, folder, monkeypatch, **options):
+    """Copies of the folder as a killed process would leave it: after each rename, but only some of the code's."""
+    replace, copies, calls = os.replace, [], itertools.count()
 
     def watched_replace(source, target):
         replace(source, target)
-        if (folder / "config.json").exists():  # what a killed process would leave
-            assert {name: x for name, x in contents(folder).items() if x} in (old, new)
-        if next(calls) == stop_at:
+        if "fewkeys__" not in str(target) or not next(calls) % 40:
+            copies.append(shutil.copytree(folder, folder.with_name(f"moment-{len(copies)}"), copy_function=os.link))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", watched_replace)
+        model.save_pretrained(folder, **options)
+    return copies
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "60KB"), ("60KB", "1GB")])
+def test_a_killed_save_leaves_the_old_model_and_then_the_new(sizes, tmp_path, monkeypatch):
+    models = {"nsa": tiny("nsa"), "mosrah": tiny("mosrah")}
+    models["nsa"].save_pretrained(folder := tmp_path / "folder", max_shard_size=sizes[0])
+    found = []
+    for moment in moments_of_a_save(models["mosrah"], folder, monkeypatch, max_shard_size=sizes[1]):
+        loaded = AutoModelForCausalLM.from_pretrained(moment)
+        found.append(loaded.config.mechanism)
+        torch.testing.assert_close(loaded.state_dict(), models[found[-1]].state_dict(), rtol=0, atol=0)
+        assert found[-1] == "nsa" or contents(moment).items() >= contents(folder).items()
+    assert found == sorted(found, reverse=True) and set(found) == models.keys()
+
+
+def test_a_killed_save_opens_without_the_package_and_the_next_save_tidies_up(bare, tmp_path, monkeypatch):
+    moments = moments_of_a_save(model := tiny("nsa"), folder := tmp_path / "folder", monkeypatch)
+    first = next(moment for moment in moments if (moment / "config.json").exists())
+    assert not (first / "model.safetensors").exists()
+    with monkeypatch.context() as patch:  # as in a read-only folder
+        patch.setattr(os, "replace", lambda *_: os.rename(tmp_path / "missing", tmp_path / "too"))
+        assert_holds(first, model)
+    assert_same_state(bare.state_of(first, TOKENS), model)
+    model.save_pretrained(moments[0])
+    assert contents(moments[0]) == contents(folder)
+
+
+def test_an_interrupt_among_the_renames_finishes_the_save(tmp_path, monkeypatch):
+    tiny("mosrah").save_pretrained(tmp_path / "expected")
+    tiny("nsa").save_pretrained(folder := tmp_path / "folder")
+    replace, calls = os.replace, itertools.count()
+
+    def interrupted_replace(source, target):
+        replace(source, target)
+        if next(calls) == 30:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(os, "replace", watched_replace)
-    if stop_at is None:
+    monkeypatch.setattr(os, "replace", interrupted_replace)
+    with pytest.raises(KeyboardInterrupt):
         tiny("mosrah").save_pretrained(folder)
-    else:
-        with pytest.raises(KeyboardInterrupt):
-            tiny("mosrah").save_pretrained(folder)
-    assert contents(folder) == (new if stop_at is None else old)
+    assert contents(folder) == contents(tmp_path / "expected")
 
 
 @pytest.mark.parametrize("sizes", [("1GB", "20KB"), ("20KB", "1GB"), ("10KB", "20KB")])
@@ -87,8 +123,8 @@ def test_weights_that_would_not_load_are_not_saved(tmp_path):
     assert not contents(tmp_path)
 
 
-def test_an_adapter_is_saved_alone(tmp_path):
-    model = tiny("nsa")
+def test_an_adapter_is_saved_alone(tmp_path, tmp_path_factory):
+    (model := tiny("nsa")).save_pretrained(tmp_path_factory.mktemp("base"))
     model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
     model.save_pretrained(tmp_path)
     assert contents(tmp_path).keys() == {"adapter_config.json", "adapter_model.safetensors", "generation_config.json"}

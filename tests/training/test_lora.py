@@ -59,9 +59,7 @@ def test_an_adapter_reloads_and_decodes(case, tmp_path):
 
 @each_mechanism
 def test_an_adapters_folder_loads_by_the_auto_classes(case, tmp_path):
-    model_of(case).save_pretrained(tmp_path / "base")
     model = adapted(case)
-    model.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
     model.save_pretrained(tmp_path / "adapter")
     expected = logits_of(model, TOKENS)
     EXACT.assert_close(
@@ -133,6 +131,21 @@ def test_an_adapter_taken_out_of_ternary_weights_keeps_the_logits_or_is_refused(
         start(model_of(case, torch.float32), LoraConfig(target_modules=["q_proj"], **options))
     start(plain := model_of(case.but(ternary_projections=False), torch.float32), fewkeys.lora_config(plain, **options))
     start(model := model_of(case, torch.float32), fewkeys.lora_config(model, **options))
+
+
+@pytest.mark.parametrize("target", ["q_proj", "k_proj"], ids=["adapted already", "not yet"])
+def test_a_second_adapter_is_not_taken_out_of_ternary_weights_either(target):
+    model = get_peft_model(model_of(MECHANISMS["memory_sparse"], torch.float32), LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="pissa"):
+        model.add_adapter("second", LoraConfig(target_modules=[target], init_lora_weights="pissa"))
+
+
+def test_a_refused_merge_has_merged_nothing():
+    case = MECHANISMS["memory_sparse"]
+    model = adapted(case, LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"]))
+    with pytest.raises(ValueError, match="lora_config"):
+        model.merge_and_unload()
+    EXACT.assert_close(logits_of(model.unload(), TOKENS), logits_of(model_of(case), TOKENS))
 
 
 def test_further_targets_are_added_to_ours():

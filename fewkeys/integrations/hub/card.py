@@ -4,18 +4,24 @@ import hashlib
 import html
 import json
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import fields
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData
+import yaml
+from huggingface_hub import ModelCard, ModelCardData, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.repocard import metadata_load
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .code import description
+from .naming import source_name
 
 CARD_NAME = "README.md"
-_SEAL = "<!-- Written by fewkeys, format 1, {}. Once edited, this card is never replaced. -->\n"
+_CHECKSUM_LINE = "<!-- Written by fewkeys, format 1, {}. Once edited, this card is never replaced. -->\n"
 _UNLISTED = {"attention_backend", "card_metadata", *(field.name for field in fields(PreTrainedConfig))}
 # What transformers fills the Hub's blank template with, when a tokenizer is pushed to an empty repository.
 _PLACEHOLDER = (
@@ -26,7 +32,7 @@ _PLACEHOLDER = (
 _TEXT = """
 # {title}
 
-A decoder with {mechanism} attention and {parameters:,} parameters, saved by fewkeys. {origin}
+A decoder with {mechanism} attention and {parameters:,} parameters, saved by fewkeys. {base_and_licence}
 
 ## Use
 
@@ -62,21 +68,23 @@ def render_card(
     model: PreTrainedModel, repo_id: str | None = None, tags: Sequence[str] = (), has_tokenizer: bool = False
 ) -> str:
     config = model.config
-    metadata = dict(config.card_metadata or {})
+    metadata = checked_metadata(config.card_metadata) or {}
     all_tags = ["fewkeys", config.mechanism, *(model.model_tags or ()), *tags, *_listed(metadata.pop("tags", None))]
     task = "text-generation" if model.can_generate() else "feature-extraction"
-    data = {"library_name": "transformers", "pipeline_tag": task, "tags": list(dict.fromkeys(all_tags)), **metadata}
+    distinct_tags = list(dict.fromkeys(map(str, all_tags)))
+    data = {"library_name": "transformers", "pipeline_tag": task, "tags": distinct_tags, **metadata}
     text = _TEXT.format(
         title=_as_text(repo_id) if repo_id else type(config).__name__.removesuffix("Config") + " model",
         mechanism=f"`{config.mechanism}`",
         parameters=model.num_parameters(),
-        origin=_origin(metadata),
+        base_and_licence=_base_and_licence(metadata),
         snippet=_snippet(model, repo_id, metadata.get("base_model"), has_tokenizer),
         settings=_settings(config),
         description=re.sub(r"(?m)^#", "##", description(config.mechanism)),
     )
-    card = f"---\n{ModelCardData(**data).to_yaml()}\n---\n{text}"
-    return card + _seal(card)
+    data = {name: value for name, value in data.items() if value is not None}
+    card = _front_matter(data) + text
+    return card + _checksum_line(card)
 
 
 def is_users_card(file: Path) -> bool:
@@ -84,12 +92,71 @@ def is_users_card(file: Path) -> bool:
     if not file.exists():
         return False
     card = file.read_text(encoding="utf-8", errors="replace")
-    unsealed = card[: -len(_seal(""))]
-    return card != unsealed + _seal(unsealed) and card != _blank_card()
+    body = card[: -len(_checksum_line(""))]
+    return card != body + _checksum_line(body) and card != _blank_card()
 
 
-def _seal(card: str) -> str:
-    return _SEAL.format(hashlib.sha256(card.encode()).hexdigest()[:16])
+def source_metadata(name_or_path: str) -> dict[str, Any]:
+    """The source's Hub id, unless it is a folder, and the licence that its own card states, if any."""
+    if not (name := source_name(name_or_path)):
+        return {}
+    if Path(name).is_dir():
+        return _licence(Path(name) / CARD_NAME)
+    with tempfile.TemporaryDirectory() as writable:
+        for cache in None, writable:  # the user's cache may be read-only
+            try:
+                return {"base_model": name, **_licence(Path(hf_hub_download(name, CARD_NAME, cache_dir=cache)))}
+            except HFValidationError:  # a folder that has gone
+                return {}
+            except (EntryNotFoundError, HfHubHTTPError):
+                break
+            except OSError:
+                continue
+    # With no card to show for it, the name is a Hub id only if the model was downloaded under it.
+    return {"base_model": name} if isinstance(try_to_load_from_cache(name, "config.json"), str) else {}
+
+
+def _licence(card: Path) -> dict[str, Any]:
+    try:
+        metadata = metadata_load(card) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    if not str(metadata.get("license_link")).startswith(("https://", "http://")):
+        metadata.pop("license_link", None)  # it names a file of the source's
+    return {name: metadata[name] for name in ("license", "license_name", "license_link") if metadata.get(name)}
+
+
+def checked_metadata(metadata: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A copy of `card_metadata` that both config.json and a card can hold."""
+    if plain := _plain(metadata):
+        try:
+            ModelCard(_front_matter(plain))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"card_metadata does not make a valid model card: {error}") from error
+    return plain
+
+
+def _front_matter(metadata: dict[str, Any]) -> str:
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n"
+
+
+def _plain(value: Any) -> Any:
+    """The value in the types that JSON and YAML share: tuples and sets become lists, paths and dates text."""
+    if isinstance(value, Mapping):
+        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if hasattr(value, "tolist"):  # numpy's and torch's arrays and scalars
+        return _plain(value.tolist())
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, Collection) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in (sorted(value, key=str) if isinstance(value, Set) else value)]
+    return str(value)
+
+
+def _checksum_line(card: str) -> str:
+    return _CHECKSUM_LINE.format(hashlib.sha256(card.encode()).hexdigest()[:16])
 
 
 def _blank_card() -> str:
@@ -97,7 +164,7 @@ def _blank_card() -> str:
     return str(ModelCard.from_template(data, model_description=_PLACEHOLDER))
 
 
-def _origin(metadata: dict[str, Any]) -> str:
+def _base_and_licence(metadata: dict[str, Any]) -> str:
     base = ", ".join(map(_as_text, _listed(metadata.get("base_model"))))
     names = [metadata.get("license_name", x) if x == "other" else x for x in _listed(metadata.get("license"))]
     licence = ", ".join(map(_as_text, names))

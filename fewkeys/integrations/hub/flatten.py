@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 PREFIX = "fewkeys__"
-_ALWAYS_INSTALLED = {*sys.stdlib_module_names, "torch", "transformers", "huggingface_hub", "safetensors"}
+_ALWAYS_INSTALLED = {*sys.stdlib_module_names, "torch", "transformers", "huggingface_hub", "safetensors", "yaml"}
 
 Module = tuple[str, ...]  # a dotted name below the package: ("ops", "layout")
 

@@ -1,58 +1,153 @@
-"""Replacing a folder's model all at once."""
+"""Replacing a folder's model so that, whenever the process dies, the folder opens as the old model or the new one.
 
+The files are staged in a subfolder. One rename then commits the save: it installs a config.json whose
+`transformers_weights` points at the staged weights. The files are linked into place, and the plain config comes last.
+"""
+
+import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .code import ENTRY
 from .flatten import PREFIX
 
-UNFINISHED = "_unfinished-save-"
-# A folder is a model, or an adapter, only while it has one of these.
-_CONFIGS = ("config.json", "adapter_config.json")
+UNFINISHED = "_unfinished-save-"  # Trainer uploads nothing that starts with an underscore
+CODE_FILES = rf"({ENTRY}|{PREFIX}\w*)\.py"
+WEIGHTS_FIELD = "transformers_weights"
+_CONFIG, _ADAPTER_CONFIG, _WEIGHTS, _INDEX = (
+    "config.json",
+    "adapter_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+)
+_PARTIAL, _COMPLETE = "partial", "complete"  # the staged files' folder, before and after all are written
 
 
-def superseded(old: Iterable[str], new: Collection[str], variant: str | None) -> list[str]:
+def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
     """An earlier save's files that this one has no use for. Left there, model.safetensors would win over new shards."""
-    if "config.json" not in new:  # an adapter replaces no model
+    if _CONFIG not in new:  # an adapter replaces no model
         return []
-    tag = re.escape(f".{variant}") if variant else ""
-    weights = rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
-    code = rf"({ENTRY}|{PREFIX}\w*)\.py"
-    return [name for name in old if name not in new and re.fullmatch(f"{weights}|{code}", name)]
+    shards = (re.fullmatch(r"model(\..+?)?(-\d+-of-\d+)?\.safetensors", name) for name in new)
+    variant = re.escape(next((shard[1] or "" for shard in shards if shard), ""))
+    weights = rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"
+    return [name for name in old if name not in new and re.fullmatch(f"{weights}|{CODE_FILES}", name)]
+
+
+def destination(folder: str | os.PathLike[str]) -> Path:
+    """The absolute path at which the files that are written to `folder` end up."""
+    path = Path(folder).absolute()
+    while path.parent.name.startswith(UNFINISHED):
+        path = path.parents[1]
+    return path
 
 
 @contextmanager
-def replacing(folder: Path, variant: str | None) -> Iterator[Path]:
-    """Gives an empty folder to write to. Its files move into `folder` only if the block succeeds."""
+def replacing(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder to write to. Its files enter `folder` only if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
-    # Inside the folder, so that moves are renames. Trainer uploads nothing that starts with an underscore.
-    with tempfile.TemporaryDirectory(prefix=UNFINISHED, dir=folder) as work:
-        new, old = Path(work, "new"), Path(work, "old")
-        new.mkdir()
-        old.mkdir()
-        yield new
-        for file in new.glob("*.safetensors"):
-            with file.open("rb+") as weights:
-                os.fsync(weights.fileno())
-        # The config leaves first and arrives last, so that a mixture of two saves never loads.
-        arriving = sorted(os.listdir(new), key=lambda name: name in _CONFIGS)
-        present = [file.name for file in folder.iterdir() if not file.is_dir()]
-        leaving = [name for name in reversed(arriving) if name in present] + superseded(present, arriving, variant)
-        _move_all([(folder / x, old / x) for x in leaving] + [(new / x, folder / x) for x in arriving])
+    with _locked(folder) as is_alone:
+        if is_alone:  # so whatever is staged here, its process has died
+            for staged in list(folder.glob(f"{UNFINISHED}*/{_COMPLETE}")):
+                _install(staged, folder)
+            for staged in list(folder.glob(f"{UNFINISHED}*/{_PARTIAL}")):
+                shutil.rmtree(staged.parent)
+        work = Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=folder))
+        try:
+            (work / _PARTIAL).mkdir()
+            yield work / _PARTIAL
+            for file in (work / _PARTIAL).glob("*.safetensors"):
+                with file.open("rb+") as weights:
+                    os.fsync(weights.fileno())
+            os.replace(work / _PARTIAL, work / _COMPLETE)
+            _install(work / _COMPLETE, folder)
+        except BaseException:
+            if (work / _COMPLETE).exists():
+                _install(work / _COMPLETE, folder)
+            shutil.rmtree(work, ignore_errors=True)
+            raise
 
 
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    started = 0
+def recover(folder: Path) -> bool:
+    """Finishes a killed save, unless the folder still holds the old model whole. Returns whether it did."""
+    for staged in list(folder.glob(f"{UNFINISHED}*/{_COMPLETE}")):
+        with _locked(folder), suppress(OSError):  # a read-only folder opens as it is
+            if staged.exists() and _settings(folder) in (None, _settings(staged)):
+                _install(staged, folder)
+                return True
+    return False
+
+
+def _settings(folder: Path) -> dict[str, object] | None:
+    config = folder / _CONFIG
+    return json.loads(config.read_bytes()) | {WEIGHTS_FIELD: None} if config.exists() else None
+
+
+def _install(staged: Path, folder: Path) -> None:
+    """Can be stopped anywhere and run again."""
+    names, scratch = os.listdir(staged), staged.with_name("scratch")
+
+    def place(file: Path, name: str) -> None:
+        scratch.unlink(missing_ok=True)
+        link_or_copy(file, scratch)
+        os.replace(scratch, folder / name)
+
+    for name in names:  # so that the new config finds its code
+        if re.fullmatch(CODE_FILES, name) and not (folder / name).exists():
+            place(staged / name, name)
+    if _CONFIG in names and (_WEIGHTS in names or _INDEX in names):
+        place(_interim_config(staged, folder), _CONFIG)
+    else:  # an adapter or a variant, which must not open while its files are of two saves
+        for name in names:
+            if name == _ADAPTER_CONFIG or name.startswith("model.safetensors.index."):
+                (folder / name).unlink(missing_ok=True)
+    for name in superseded(os.listdir(folder), names):
+        (folder / name).unlink()
+    for name in sorted(names, key=lambda x: (x in (_CONFIG, _ADAPTER_CONFIG), ".index." in x, ENTRY not in x)):
+        if (staged / name).is_dir():  # a tokenizer's further chat templates
+            shutil.copytree(staged / name, folder / name, dirs_exist_ok=True)
+        else:
+            place(staged / name, name)
+    os.replace(staged, staged.with_name(_PARTIAL))  # half deleted, it must not pass for a whole save
+    shutil.rmtree(staged.parent)
+
+
+def _interim_config(staged: Path, folder: Path) -> Path:
+    """Writes, beside the staged files, their config as it must read in `folder` while the weights are still staged."""
+
+    def write(name: str, content: object) -> Path:
+        (draft := staged.with_name("draft")).write_text(json.dumps(content))
+        return draft.replace(staged.with_name(name))
+
+    weights, prefix = staged / _WEIGHTS, staged.relative_to(folder).as_posix()
+    if not weights.exists():
+        index = json.loads((staged / _INDEX).read_bytes())
+        index["weight_map"] = {name: f"{prefix}/{shard}" for name, shard in index["weight_map"].items()}
+        weights = write(_INDEX, index)
+    return write(_CONFIG, {**(_settings(staged) or {}), WEIGHTS_FIELD: weights.relative_to(folder).as_posix()})
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
-        for source, target in moves:
-            started += 1
-            os.replace(source, target)
-    except BaseException:
-        for source, target in reversed(moves[:started]):
-            if not os.path.lexists(source):
-                os.replace(target, source)
-        raise
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        shutil.copy(source, target)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Waits for other processes' saves. Gives False where the system cannot lock a folder."""
+    with ExitStack() as stack:
+        is_locked = False
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may hold the descriptor too
+            is_locked = True
+        yield is_locked

@@ -1,6 +1,7 @@
 """transformers' saving, pushing and loading, made to give a whole model or an error."""
 
 import copy
+import functools
 import json
 import os
 import tempfile
@@ -9,20 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from .card import CARD_NAME, is_users_card, render_card
+from ..quantization import QuantizableModel
+from .adapter import callers, track_model
+from .card import CARD_NAME, checked_metadata, is_users_card, render_card
 from .code import ENTRY, auto_map, code_files, is_ours
-from .folder import replacing
-from .upload import upload
+from .folder import WEIGHTS_FIELD, destination, recover, replacing
+from .naming import local_folder, saved_config, settings_of, tracked, unsaved_model
+from .upload import has_users_card, upload
 
 _PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
 
 
-class PortableModel(PreTrainedModel):
+class PortableModel(QuantizableModel):
     """A model whose checkpoints open wherever torch and transformers are installed."""
+
+    def post_init(self) -> None:
+        super().post_init()
+        self.config.card_metadata = checked_metadata(self.config.card_metadata)  # Trainer writes the config as JSON
+        track_model(self)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
@@ -45,10 +55,14 @@ class PortableModel(PreTrainedModel):
         push_options = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
         if self.should_save_on_this_rank(is_main_process):
             names = self._write(folder, state_dict, kwargs)
-            if push_to_hub:
-                self._push(folder, names, repo_id, variant=kwargs.get("variant"), **push_options)
+            self._help_trainer_push(folder)
         else:
+            names = []
             super().save_pretrained(folder, False, state_dict, **kwargs)  # only takes part in gathering
+        if not kwargs.get("variant"):
+            self._name(str(destination(folder)), destination(folder))
+        if push_to_hub and names:
+            self._push(folder, names, repo_id, **push_options)
         self.barrier_after_gathered_checkpoint_save(getattr(self.config, "distributed_config", None))
 
     def push_to_hub(
@@ -61,14 +75,26 @@ class PortableModel(PreTrainedModel):
     ) -> Any:
         """Uploads the weights, config, code and card in one commit. Takes transformers' usual options."""
         with tempfile.TemporaryDirectory() as folder:
+            before = self.provenance.stored_name, self.provenance.saved_settings, self.provenance.files
             self.save_pretrained(folder, max_shard_size=max_shard_size)
+            self.provenance.record(*before)
             if not (names := os.listdir(folder)):  # another process is the one that saves
                 return None
-            return self._push(Path(folder), names, repo_id, [tags] if isinstance(tags, str) else tags or (), **options)
+            tags = [tags] if isinstance(tags, str) else tags or ()
+            commit = self._push(Path(folder), names, repo_id, tags, **options)
+        if options.get("revision") in (None, "main") and not options.get("create_pr"):  # a name opens the main branch
+            self._name(commit.repo_url.repo_id, None)
+        return commit
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         source = pretrained_model_name_or_path
+        if unsaved := unsaved_model(source):
+            weights = {name: weight.to("cpu", copy=True) for name, weight in unsaved.weights().items()}
+            configs = {"config": source, "generation_config": getattr(unsaved.model, "generation_config", None)}
+            return super().from_pretrained(None, *args, state_dict=weights, **configs | kwargs)
+        if source is not None and recover(Path(source, kwargs.get("subfolder") or "")):
+            getattr(kwargs.get("config"), "__dict__", {}).pop(WEIGHTS_FIELD, None)  # an Auto class read it before
         try:
             loaded = super().from_pretrained(source, *args, **kwargs)
             if source is not None and cls.can_generate() and kwargs.get("generation_config") is None:
@@ -77,13 +103,59 @@ class PortableModel(PreTrainedModel):
             raise OSError(
                 f"A file of {source} is truncated or damaged ({error}). Copy or download it again."
             ) from error
+        if source is not None:
+            (loaded[0] if isinstance(loaded, tuple) else loaded)._note_loaded(kwargs)
         return loaded
+
+    def _note_loaded(self, options: dict[str, Any]) -> None:
+        name = self.provenance.stored_name  # the base's, if an adapter was loaded
+        files = local_folder(name, **{x: options[x] for x in ("cache_dir", "revision", "subfolder") if options.get(x)})
+        saved = saved_config(files)
+        if saved.get("model_type") != self.config.model_type or options.get("variant"):
+            return
+        settings = settings_of(self.config_class.from_dict(saved))
+        if options.get("ignore_mismatched_sizes") and settings != settings_of(self.config):
+            return  # some weights may be new
+        self.provenance.record(name, None if options.get("subfolder") else settings, files)
+
+    def _name(self, name: str, files: Path | None) -> None:
+        if not getattr(self, "_hf_peft_config_loaded", False):  # then only the adapter was saved
+            for other in tracked():
+                if files is not None and other.files == files:  # its weights are gone from there
+                    other.record(other.stored_name, None, None)
+            self.provenance.record(name, settings_of(self.config), files)
+
+    def _help_trainer_push(self, folder: Path) -> None:
+        """Trainer uploads its output folder, with no code during training, and at the end with a card of its own."""
+        if not (cls := self._portable_class()):
+            return
+        for trainer in callers("_save_checkpoint"):
+            if trainer.args.push_to_hub:
+                _write_texts(Path(trainer.args.output_dir), code_files(cls))
+        for trainer in callers("push_to_hub"):
+            if hasattr(trainer, "create_model_card"):
+                trainer.create_model_card = functools.partial(self._card_for_trainer, trainer, folder)
+
+    def _card_for_trainer(self, trainer: Any, folder: Path, model_name: str, tags: Any = None, **metadata: Any) -> None:
+        del trainer.create_model_card  # the user's own calls get Trainer's card
+        if is_users_card(card := folder / CARD_NAME):
+            return
+        if has_users_card(HfApi(token=trainer.args.hub_token), trainer.hub_model_id, trainer.args.hub_revision):
+            card.unlink()
+        elif metadata:  # these are the fields of Trainer's card
+            trainer.create_model_card(model_name=model_name, tags=tags, **metadata)
+        else:
+            tags = [tags] if isinstance(tags, str) else tags or ()
+            text = render_card(self, trainer.hub_model_id, tags, (folder / "tokenizer_config.json").exists())
+            _write_texts(folder, {CARD_NAME: text})
 
     @staticmethod
     def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
         """The one place that sees what a checkpoint lacks, before an adapter's report takes the place of this one."""
         info = PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
         source = load_config.pretrained_model_name_or_path
+        if load_config.hf_quantizer is not None:
+            model.check_unquantized(info.unexpected_keys)
         if info.missing_keys and source is not None and not load_config.ignore_mismatched_sizes:
             raise OSError(
                 f"{source} lacks {len(info.missing_keys)} of a {type(model).__name__}'s weights, such as "
@@ -105,14 +177,14 @@ class PortableModel(PreTrainedModel):
         self.config.auto_map = others | auto_map(cls) if cls else others
         # Under DeepSpeed, Trainer saves an empty state_dict and then puts its own files there.
         has_plain_weights = state_dict != {} and getattr(self, "hf_quantizer", None) is None
-        with replacing(folder, options.get("variant")) as new:
+        self.config.card_metadata = checked_metadata(self.config.card_metadata)
+        with replacing(folder) as new:
             super().save_pretrained(new, True, state_dict, **options)
             if cls:
                 if has_plain_weights:
                     _check_saved_weights(new, cls, self.config)
                 card = {} if is_users_card(folder / CARD_NAME) else {CARD_NAME: render_card(self)}
-                for name, text in (code_files(cls) | card).items():
-                    (new / name).write_text(text, encoding="utf-8", newline="\n")
+                _write_texts(new, code_files(cls) | card)
             return os.listdir(new)
 
     def _push(self, folder: Path, names: list[str], repo_id: str, tags: Sequence[str] = (), **options: Any) -> Any:
@@ -122,6 +194,11 @@ class PortableModel(PreTrainedModel):
             return render_card(self, full_id, tags).encode() if self._portable_class() else None
 
         return upload([folder / name for name in names if name != CARD_NAME], card_for, repo_id, **options)
+
+
+def _write_texts(folder: Path, texts: dict[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def _check_saved_weights(folder: Path, model_class: Any, config: Any) -> None:

@@ -1,6 +1,7 @@
 """Where a long job puts its model: checked before the work starts, and written only when it is done."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .card import CARD_NAME, is_users_card, render_card
-from .folder import UNFINISHED, replacing
+from .folder import CODE_FILES, UNFINISHED, recover, replacing
 from .upload import upload
 
 
@@ -30,11 +31,12 @@ class Output:
     def contents(self) -> set[str]:
         """What the folder holds, apart from what a killed save left."""
         names = os.listdir(self.folder) if self.folder.is_dir() else []
-        return {name for name in names if not name.startswith(UNFINISHED)}
+        return {name for name in names if not name.startswith(UNFINISHED) and not re.fullmatch(CODE_FILES, name)}
 
     def check_folder(self, inputs: Iterable[object], may_hold_files: bool = False) -> None:
         """`inputs` are what the job reads. Those that are folders stay untouched."""
         folder = self.folder.resolve()
+        recover(folder)
         self._check_no_model()
         if self.contents() and not may_hold_files:
             raise ValueError(f"{self.folder} exists and is not empty. Choose a new folder.")
@@ -54,12 +56,13 @@ class Output:
             raise ValueError("The --hub options take effect only with --push-to-hub.")
 
     def check_repository(self) -> None:
-        """Creates it, which shows that the name and the token will do."""
+        """Creates it, and checks that the token may write to it."""
         if not self.push_to_hub:
             return
         api, name = HfApi(token=self.hub_token), self.hub_model_id or self.folder.resolve().name
-        with _explained(f"Cannot push to {name}. Check the name, and log in with `hf auth login`."):
+        with _explained(f"Cannot push to {name}. Check the name, and give `hf auth login` a token that may write."):
             self.hub_model_id = api.create_repo(name, private=self.hub_private_repo, exist_ok=True).repo_id
+            api.auth_check(self.hub_model_id, write=True)  # create_repo passes over one that exists
             files = []
             with suppress(RevisionNotFoundError):
                 files = api.model_info(self.hub_model_id, revision=self.hub_revision).siblings or []
@@ -74,7 +77,7 @@ class Output:
         def card(repo_id: str | None) -> bytes:
             return render_card(model, repo_id, has_tokenizer=tokenizer is not None).encode()
 
-        with replacing(self.folder, None) as new:
+        with replacing(self.folder) as new:
             if tokenizer is not None:
                 tokenizer.save_pretrained(new)
             model.save_pretrained(new, **options)

@@ -16,7 +16,6 @@ def upload(
     card_for: Callable[[str], bytes | None],
     repo_id: str,
     *,
-    variant: str | None = None,
     commit_message: str | None = None,
     commit_description: str | None = None,
     token: bool | str | None = None,
@@ -35,9 +34,9 @@ def upload(
         api.create_branch(repo_id, branch=revision)
         info = api.model_info(repo_id, revision=revision)
     contents: dict[str, Path | bytes] = {file.name: file for file in files}
-    if (card := card_for(repo_id)) and not _has_users_card(api, repo_id, revision):
+    if (card := card_for(repo_id)) and not has_users_card(api, repo_id, revision):
         contents[CARD_NAME] = card
-    stale = superseded([file.rfilename for file in info.siblings or ()], contents, variant)
+    stale = superseded([file.rfilename for file in info.siblings or ()], contents)
     return api.create_commit(
         repo_id,
         [*(CommitOperationAdd(*item) for item in contents.items()), *map(CommitOperationDelete, stale)],
@@ -48,8 +47,8 @@ def upload(
     )
 
 
-def _has_users_card(api: HfApi, repo_id: str, revision: str | None) -> bool:
+def has_users_card(api: HfApi, repo_id: str, revision: str | None) -> bool:
     try:  # forced, or a failed request would fall back on an old copy from before the user's edit
         return is_users_card(Path(api.hf_hub_download(repo_id, CARD_NAME, revision=revision, force_download=True)))
-    except RemoteEntryNotFoundError:
+    except (RemoteEntryNotFoundError, RevisionNotFoundError):
         return False

@@ -1,0 +1,126 @@
+"""Gives a saved adapter a base that opens as the model that it was trained on."""
+
+import functools
+import inspect
+import json
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .folder import destination, link_or_copy
+from .naming import Provenance, local_folder, saved_config, track, tracked
+
+BASE_FOLDER = "_base_model"  # Trainer uploads nothing that starts with an underscore
+SPLITTING_INITS = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")  # these take the adapter out of the weight
+
+
+def track_model(model: PreTrainedModel) -> Provenance:
+    """Keeps the model's name true for the libraries that load it again, and for the adapters that are trained on it."""
+    if "provenance" not in vars(model):
+        model.register_state_dict_pre_hook(_watch_adapter_saves)
+        track(model)
+    return model.provenance
+
+
+def track_stock_model(model: PreTrainedModel, attention: str) -> None:
+    """For a transformers model that takes our `attention`, which is saved with neither it nor its adapters."""
+    name = vars(model.config).get("_name_or_path")
+    if not name or model.config.model_type.startswith("fewkeys"):
+        return
+    provenance = track_model(model)
+    provenance.stock_attention, provenance.files = attention, local_folder(name)
+    saved = saved_config(provenance.files)
+    provenance.saved_settings = {"fewkeys": saved.get("fewkeys") or saved.get("text_config", {}).get("fewkeys") or None}
+
+
+def callers(function: str) -> Iterator[Any]:
+    """`self` in each running method of this name. Libraries tell a model nothing else about why it is being saved."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == function:
+            yield frame.f_locals.get("self")
+
+
+def _watch_adapter_saves(*_: Any) -> None:
+    """PEFT asks for the state dict before it saves an adapter's config, and calls nothing else of the model's."""
+    if "peft.config" not in sys.modules:
+        return
+    config_class = sys.modules["peft.config"].PeftConfig
+    save = config_class.save_pretrained
+    if __name__ in (watchers := getattr(save, "watchers", ())):  # each copy of this code follows its own models
+        return
+
+    @functools.wraps(save)
+    def save_with_base(config: Any, save_directory: Any, **options: Any) -> None:
+        owners = [x for x in tracked() if any(config is own for own in vars(x.model).get("peft_config", {}).values())]
+        before = dict(vars(config))
+        try:
+            if owners:
+                _name_base(config, owners, destination(save_directory))
+            save(config, save_directory, **options)
+        finally:
+            vars(config).update(before)
+
+    save_with_base.watchers = (*watchers, __name__)  # type: ignore[attr-defined]
+    config_class.save_pretrained = save_with_base
+
+
+def _name_base(config: Any, owners: list[Provenance], adapter: Path) -> None:
+    # One config may adapt several models, of which the caller is saving one.
+    saving = {id(part) for x in callers("save_pretrained") if isinstance(x, nn.Module) for part in x.modules()}
+    owner = next((x for x in owners if id(x.model) in saving), owners[0])
+    if config.base_model_name_or_path not in (None, "", vars(owner.model)["name_or_path"]):
+        return  # the user's own choice
+    if owner.is_saved() and not owner.is_sparse_stock():
+        config.base_model_name_or_path = owner.stored_name
+        return
+    if any(isinstance(caller, nn.Module) for caller in callers("push_to_hub")):
+        raise ValueError(
+            "Nothing was pushed, since this adapter's base is saved nowhere with its attention. Save the base first, "
+            "with push_to_hub (after fewkeys.convert, if it is a stock model), and set the adapter's "
+            "base_model_name_or_path to that repository. save_pretrained keeps the adapter with its base."
+        )
+    base = adapter / BASE_FOLDER
+    config.base_model_name_or_path = str(base)
+    if owner.files == base:
+        return
+    if owner.files is not None:
+        shutil.rmtree(base, ignore_errors=True)
+        base.mkdir(parents=True)
+        if owner.link(base):
+            return
+    try:
+        _save_from_memory(owner, base)
+    except ValueError as error:  # raising would end a training run, and the adapter itself is worth having
+        warnings.warn(f"The adapter is saved without its base. {error}", stacklevel=1)
+        config.base_model_name_or_path = str(adapter / "save-the-base-model-first")
+    if str(getattr(config, "init_lora_weights", "")).lower().startswith(SPLITTING_INITS):
+        config.init_lora_weights = True  # these weights are split already
+
+
+def _save_from_memory(owner: Provenance, base: Path) -> None:
+    """Further saves of one adapter, such as Trainer's checkpoints, share the first one's files."""
+    layer = next((module for module in owner.model.modules() if hasattr(module, "base_layer")), None)
+    earlier = None if layer is None else vars(layer).get("base_folder")
+    if earlier == base and (base / "config.json").exists():
+        return
+    if earlier is not None and (earlier / "config.json").exists():
+        shutil.rmtree(base, ignore_errors=True)
+        shutil.copytree(earlier, base, copy_function=link_or_copy)
+    else:
+        model = owner.empty_model()
+        model.load_state_dict(owner.weights(), assign=True)
+        if model.can_generate():
+            model.generation_config = owner.model.generation_config
+        model.save_pretrained(base)
+        if owner.is_sparse_stock():
+            settings = json.loads((base / "config.json").read_bytes()) | {"attn_implementation": owner.stock_attention}
+            (base / "config.json").write_text(json.dumps(settings))
+    if layer is not None:
+        vars(layer)["base_folder"] = base

@@ -1,0 +1,86 @@
+"""Quantisers take the plain projections, and leave ternary layers, gates, routers and small maps alone."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, QuantoConfig, TorchAoConfig
+
+from tests.contract.harness import logits_of, random_tokens
+from tests.training.common import MECHANISMS, SINGLE, each_mechanism, model_of
+
+TOKENS = random_tokens(SINGLE, rows=2)
+LEFT_ALONE = {
+    "nsa": ("branch_gate", "compress_proj"),
+    "memory_sparse": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "growing_memory": ("memory_key_proj",),
+    "mosrah": ("router",),
+}
+
+
+def load(folder, config):
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+
+
+def quanto_at_load(folder):
+    return load(folder, QuantoConfig(weights="int8"))
+
+
+def quanto_directly(folder):
+    from optimum import quanto
+
+    quanto.quantize(model := load(folder, None), weights=quanto.qint8)
+    quanto.freeze(model)
+    return model
+
+
+def bitsandbytes_4(folder):
+    return load(folder, BitsAndBytesConfig(load_in_4bit=True))
+
+
+def bitsandbytes_8(folder):
+    return load(folder, BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["lm_head"]))
+
+
+def torchao_at_load(folder):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return load(folder, TorchAoConfig(Int8WeightOnlyConfig()))
+
+
+def torchao_directly(folder):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(model := load(folder, None), Int8WeightOnlyConfig())
+    return model
+
+
+def dynamic(folder):
+    return torch.ao.quantization.quantize_dynamic(load(folder, None), {torch.nn.Linear})
+
+
+OUTSIDE = (quanto_at_load, quanto_directly, bitsandbytes_4, bitsandbytes_8, torchao_at_load, torchao_directly)
+
+
+def is_plain(layer):
+    return type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter
+
+
+@each_mechanism
+@pytest.mark.parametrize("quantized", [dynamic, *(pytest.param(x, marks=pytest.mark.outside) for x in OUTSIDE)])
+@torch.no_grad()
+def test_our_own_layers_compute_what_they_did(case, quantized, tmp_path):
+    original = model_of(case.but(hidden_size=64, intermediate_size=64, head_dim=32), torch.float32)
+    original.save_pretrained(tmp_path)
+    model = quantized(tmp_path)
+    assert not is_plain(model.model.layers[0].mlp.up_proj)
+    layers = {name: x for name, x in original.named_modules() if name.endswith(LEFT_ALONE[case.mechanism])}
+    assert layers
+    for name, layer in layers.items():
+        x = torch.randn(3, layer.in_features)
+        assert torch.equal(model.get_submodule(name)(x), layer(x)), name
+    assert logits_of(model, TOKENS).isfinite().all()
+
+
+def test_those_layers_load_in_the_models_type(tmp_path):
+    model_of(MECHANISMS["nsa"]).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+    assert {weight.dtype for weight in model.parameters()} == {torch.float16}
