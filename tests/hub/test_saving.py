@@ -65,7 +65,7 @@ def test_a_killed_save_leaves_the_old_model_and_then_the_new(sizes, tmp_path, mo
 def test_a_killed_save_opens_without_the_package_and_the_next_save_tidies_up(bare, tmp_path, monkeypatch):
     moments = moments_of_a_save(model := tiny("nsa"), folder := tmp_path / "folder", monkeypatch)
     first = next(moment for moment in moments if (moment / "config.json").exists())
-    assert not (first / "model.safetensors").exists()
+    assert "transformers_weights" in (first / "config.json").read_text()
     with monkeypatch.context() as patch:  # as in a read-only folder
         patch.setattr(os, "replace", lambda *_: os.rename(tmp_path / "missing", tmp_path / "too"))
         assert_holds(first, model)
@@ -74,14 +74,15 @@ def test_a_killed_save_opens_without_the_package_and_the_next_save_tidies_up(bar
     assert contents(moments[0]) == contents(folder)
 
 
-def test_an_interrupt_among_the_renames_finishes_the_save(tmp_path, monkeypatch):
-    tiny("mosrah").save_pretrained(tmp_path / "expected")
+@pytest.mark.parametrize(("stop_at", "result"), [(0, "nsa"), (2, "nsa"), (30, "mosrah")])
+def test_an_interrupt_among_the_renames_undoes_or_finishes_the_save(stop_at, result, tmp_path, monkeypatch):
+    tiny(result).save_pretrained(tmp_path / "expected")
     tiny("nsa").save_pretrained(folder := tmp_path / "folder")
     replace, calls = os.replace, itertools.count()
 
     def interrupted_replace(source, target):
         replace(source, target)
-        if next(calls) == 30:
+        if next(calls) == stop_at:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "replace", interrupted_replace)

@@ -17,14 +17,10 @@ from .code import ENTRY
 from .flatten import PREFIX
 
 UNFINISHED = "_unfinished-save-"  # Trainer uploads nothing that starts with an underscore
-CODE_FILES = rf"({ENTRY}|{PREFIX}\w*)\.py"
+_CODE_FILES = rf"({ENTRY}|{PREFIX}\w*)\.py"
 WEIGHTS_FIELD = "transformers_weights"
-_CONFIG, _ADAPTER_CONFIG, _WEIGHTS, _INDEX = (
-    "config.json",
-    "adapter_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-)
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PARTIAL, _COMPLETE = "partial", "complete"  # the staged files' folder, before and after all are written
 
 
@@ -35,7 +31,7 @@ def superseded(old: Iterable[str], new: Collection[str]) -> list[str]:
     shards = (re.fullmatch(r"model(\..+?)?(-\d+-of-\d+)?\.safetensors", name) for name in new)
     variant = re.escape(next((shard[1] or "" for shard in shards if shard), ""))
     weights = rf"model{variant}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{variant}\.json"
-    return [name for name in old if name not in new and re.fullmatch(f"{weights}|{CODE_FILES}", name)]
+    return [name for name in old if name not in new and re.fullmatch(f"{weights}|{_CODE_FILES}", name)]
 
 
 def destination(folder: str | os.PathLike[str]) -> Path:
@@ -56,18 +52,27 @@ def replacing(folder: Path) -> Iterator[Path]:
                 _install(staged, folder)
             for staged in list(folder.glob(f"{UNFINISHED}*/{_PARTIAL}")):
                 shutil.rmtree(staged.parent)
-        work = Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=folder))
+        before, work = set(os.listdir(folder)), Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=folder))
+        partial, complete, is_committed = work / _PARTIAL, work / _COMPLETE, False
         try:
-            (work / _PARTIAL).mkdir()
-            yield work / _PARTIAL
-            for file in (work / _PARTIAL).glob("*.safetensors"):
+            partial.mkdir()
+            yield partial
+            for file in partial.glob("*.safetensors"):
                 with file.open("rb+") as weights:
                     os.fsync(weights.fileno())
-            os.replace(work / _PARTIAL, work / _COMPLETE)
-            _install(work / _COMPLETE, folder)
+            os.replace(partial, complete)
+            _commit(complete, folder)
+            is_committed = True
+            _finish(complete, folder)
         except BaseException:
-            if (work / _COMPLETE).exists():
-                _install(work / _COMPLETE, folder)
+            is_committed |= (folder / _CONFIG).is_file() and work.name.encode() in (folder / _CONFIG).read_bytes()
+            if complete.exists() and is_committed:
+                _finish(complete, folder)
+            elif complete.exists():
+                os.replace(complete, partial)
+                for name in set(os.listdir(partial)) - before:
+                    with suppress(OSError):
+                        (folder / name).unlink()
             shutil.rmtree(work, ignore_errors=True)
             raise
 
@@ -88,32 +93,43 @@ def _settings(folder: Path) -> dict[str, object] | None:
 
 
 def _install(staged: Path, folder: Path) -> None:
-    """Can be stopped anywhere and run again."""
-    names, scratch = os.listdir(staged), staged.with_name("scratch")
+    """Both steps can be stopped anywhere and run again."""
+    _commit(staged, folder)
+    _finish(staged, folder)
 
-    def place(file: Path, name: str) -> None:
-        scratch.unlink(missing_ok=True)
-        link_or_copy(file, scratch)
-        os.replace(scratch, folder / name)
 
-    for name in names:  # so that the new config finds its code
-        if re.fullmatch(CODE_FILES, name) and not (folder / name).exists():
-            place(staged / name, name)
+def _commit(staged: Path, folder: Path) -> None:
+    """Adds the files that can disturb no model there, and then the interim config. An adapter or a variant has none."""
+    names, holds_model = os.listdir(staged), (folder / _CONFIG).exists()
     if _CONFIG in names and (_WEIGHTS in names or _INDEX in names):
-        place(_interim_config(staged, folder), _CONFIG)
-    else:  # an adapter or a variant, which must not open while its files are of two saves
-        for name in names:
-            if name == _ADAPTER_CONFIG or name.startswith("model.safetensors.index."):
-                (folder / name).unlink(missing_ok=True)
-    for name in superseded(os.listdir(folder), names):
-        (folder / name).unlink()
+        for name in set(names) - {_CONFIG, *os.listdir(folder)}:
+            if not holds_model or re.fullmatch(_CODE_FILES, name):
+                _place(staged / name, folder, staged)
+        _place(_interim_config(staged, folder), folder, staged)
+
+
+def _finish(staged: Path, folder: Path) -> None:
+    names = os.listdir(staged)
+    for name in names:  # without these, an adapter or a variant cannot open while its files are of two saves
+        if name == _ADAPTER_CONFIG or name.startswith("model.safetensors.index."):
+            (folder / name).unlink(missing_ok=True)
     for name in sorted(names, key=lambda x: (x in (_CONFIG, _ADAPTER_CONFIG), ".index." in x, ENTRY not in x)):
-        if (staged / name).is_dir():  # a tokenizer's further chat templates
-            shutil.copytree(staged / name, folder / name, dirs_exist_ok=True)
-        else:
-            place(staged / name, name)
+        if name == _CONFIG:
+            for old in superseded(os.listdir(folder), names):
+                (folder / old).unlink()
+        _place(staged / name, folder, staged)
     os.replace(staged, staged.with_name(_PARTIAL))  # half deleted, it must not pass for a whole save
     shutil.rmtree(staged.parent)
+
+
+def _place(file: Path, folder: Path, staged: Path) -> None:
+    """Gives `folder` a link to the file, in one rename."""
+    if file.is_dir():  # a tokenizer's further chat templates
+        shutil.copytree(file, folder / file.name, dirs_exist_ok=True)
+        return
+    (link := staged.with_name("link")).unlink(missing_ok=True)
+    link_or_copy(file, link)
+    os.replace(link, folder / file.name)
 
 
 def _interim_config(staged: Path, folder: Path) -> Path:

@@ -1,7 +1,6 @@
 """Where a long job puts its model: checked before the work starts, and written only when it is done."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .card import CARD_NAME, is_users_card, render_card
-from .folder import CODE_FILES, UNFINISHED, recover, replacing
+from .folder import UNFINISHED, recover, replacing
 from .upload import upload
 
 
@@ -31,7 +30,7 @@ class Output:
     def contents(self) -> set[str]:
         """What the folder holds, apart from what a killed save left."""
         names = os.listdir(self.folder) if self.folder.is_dir() else []
-        return {name for name in names if not name.startswith(UNFINISHED) and not re.fullmatch(CODE_FILES, name)}
+        return {name for name in names if not name.startswith(UNFINISHED)}
 
     def check_folder(self, inputs: Iterable[object], may_hold_files: bool = False) -> None:
         """`inputs` are what the job reads. Those that are folders stay untouched."""
