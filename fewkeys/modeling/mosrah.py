@@ -10,6 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
 from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
+from ..integrations.trainer import keep_router_loss
 from ..ops.dispatch import Routes
 from ..ops.layout import assign_slots
 from ..ops.modes import refuse_vmap
@@ -113,6 +114,10 @@ class MoSRAHModel(FewKeysModel):
 
 class MoSRAHForCausalLM(FewKeysForCausalLM):
     config_class, cache_class, model_class = MoSRAHConfig, MoSRAHCache, MoSRAHModel
+
+    def train(self, mode: bool = True) -> "MoSRAHForCausalLM":
+        keep_router_loss(self.config)
+        return super().train(mode)
 
     def build_output(
         self, base: MoSRAHModelOutput, targets: Tensor | None, n_targets: Tensor | int | None, **fields: Any

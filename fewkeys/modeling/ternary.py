@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..integrations.hub.adapter import SPLITTING_INITS, callers
+from ..integrations.hub.adapter import SPLITTING_INITS
 from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
+from ..integrations.trainer import callers
 from ..ops.modes import is_transformed
 from ..ops.types import accumulation_dtype
 from .layers import in_pieces

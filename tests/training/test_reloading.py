@@ -89,7 +89,7 @@ def test_an_adapter_reopens_on_the_model_that_it_was_trained_on(make, dense, tmp
     model = with_adapter(make(dense, tmp_path / "model"))
     model.save_pretrained(tmp_path / "adapter")
     assert_reopens(tmp_path / "adapter", model)
-    assert (tmp_path / "adapter" / "_base_model").exists() == (make is not saved)
+    assert (tmp_path / "adapter" / "_base_model" / "tokenizer.json").exists() == (make is not saved)
 
 
 def test_so_does_one_that_transformers_added(dense, tmp_path):

@@ -93,7 +93,9 @@ def test_a_stopped_run_resumes_to_the_same_losses(case, lora, tmp_path):
 @each_mechanism
 def test_label_smoothing_predicts_the_next_token(case, tmp_path):
     model, batch = model_of(case), padded(DOCUMENTS)
-    logits, targets = model(**batch).logits[:, :-1], batch["labels"][:, 1:]
+    output = model(batch["input_ids"], batch["attention_mask"])
+    logits, targets = output.logits[:, :-1], batch["labels"][:, 1:]
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=0.1)
+    expected += output.get("aux_loss", 0)  # MoSRAH's, whose coefficient is 1 here
     loss, _ = first_step(trainer_of(model, tmp_path, label_smoothing_factor=0.1))
     assert loss == pytest.approx(expected.item(), rel=1e-5)

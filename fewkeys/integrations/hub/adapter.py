@@ -1,18 +1,17 @@
 """Gives a saved adapter a base that opens as the model that it was trained on."""
 
 import functools
-import inspect
 import json
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..trainer import callers
 from .folder import destination, link_or_copy
 from .naming import Provenance, local_folder, saved_config, track, tracked
 
@@ -37,14 +36,6 @@ def track_stock_model(model: PreTrainedModel, attention: str) -> None:
     provenance.stock_attention, provenance.files = attention, local_folder(name)
     saved = saved_config(provenance.files)
     provenance.saved_settings = {"fewkeys": saved.get("fewkeys") or saved.get("text_config", {}).get("fewkeys") or None}
-
-
-def callers(function: str) -> Iterator[Any]:
-    """`self` in each running method of this name. Libraries tell a model nothing else about why it is being saved."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == function:
-            yield frame.f_locals.get("self")
 
 
 def _watch_adapter_saves(*_: Any) -> None:
@@ -94,6 +85,7 @@ def _name_base(config: Any, owners: list[Provenance], adapter: Path) -> None:
         shutil.rmtree(base, ignore_errors=True)
         base.mkdir(parents=True)
         if owner.link(base):
+            owner.save_tokenizer(base)  # `pipeline` looks for it in the base
             return
     try:
         _save_from_memory(owner, base)
@@ -119,6 +111,7 @@ def _save_from_memory(owner: Provenance, base: Path) -> None:
         if model.can_generate():
             model.generation_config = owner.model.generation_config
         model.save_pretrained(base)
+        owner.save_tokenizer(base)
         if owner.is_sparse_stock():
             settings = json.loads((base / "config.json").read_bytes()) | {"attn_implementation": owner.stock_attention}
             (base / "config.json").write_text(json.dumps(settings))

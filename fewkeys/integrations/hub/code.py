@@ -63,6 +63,11 @@ def code_files(model_class: Any) -> dict[str, str]:
     return {f"{name}.py": source for name, source in sources.items()}
 
 
+def write_texts(folder: Path, texts: dict[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8", newline="\n")
+
+
 def _class_names(model_class: Any) -> dict[str, str]:
     stem = model_class.config_class.__name__.removesuffix("Config")
     return {auto_class: stem + suffix for auto_class, suffix in _AUTO_CLASSES.items()}

@@ -1,7 +1,6 @@
 """transformers' saving, pushing and loading, made to give a whole model or an error."""
 
 import copy
-import functools
 import json
 import os
 import tempfile
@@ -10,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from ..quantization import QuantizableModel
-from .adapter import callers, track_model
+from ..trainer import complete_pushes
+from .adapter import track_model
 from .card import CARD_NAME, checked_metadata, is_users_card, render_card
-from .code import ENTRY, auto_map, code_files, is_ours
+from .code import ENTRY, auto_map, code_files, is_ours, write_texts
 from .folder import WEIGHTS_FIELD, destination, recover, replacing
 from .naming import local_folder, saved_config, settings_of, tracked, unsaved_model
-from .upload import has_users_card, upload
+from .upload import upload
 
 _PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
 
@@ -55,7 +54,8 @@ class PortableModel(QuantizableModel):
         push_options = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
         if self.should_save_on_this_rank(is_main_process):
             names = self._write(folder, state_dict, kwargs)
-            self._help_trainer_push(folder)
+            if cls := self._portable_class():
+                complete_pushes(self, folder, code_files(cls))
         else:
             names = []
             super().save_pretrained(folder, False, state_dict, **kwargs)  # only takes part in gathering
@@ -125,30 +125,6 @@ class PortableModel(QuantizableModel):
                     other.record(other.stored_name, None, None)
             self.provenance.record(name, settings_of(self.config), files)
 
-    def _help_trainer_push(self, folder: Path) -> None:
-        """Trainer uploads its output folder, with no code during training, and at the end with a card of its own."""
-        if not (cls := self._portable_class()):
-            return
-        for trainer in callers("_save_checkpoint"):
-            if trainer.args.push_to_hub:
-                _write_texts(Path(trainer.args.output_dir), code_files(cls))
-        for trainer in callers("push_to_hub"):
-            if hasattr(trainer, "create_model_card"):
-                trainer.create_model_card = functools.partial(self._card_for_trainer, trainer, folder)
-
-    def _card_for_trainer(self, trainer: Any, folder: Path, model_name: str, tags: Any = None, **metadata: Any) -> None:
-        del trainer.create_model_card  # the user's own calls get Trainer's card
-        if is_users_card(card := folder / CARD_NAME):
-            return
-        if has_users_card(HfApi(token=trainer.args.hub_token), trainer.hub_model_id, trainer.args.hub_revision):
-            card.unlink()
-        elif metadata:  # these are the fields of Trainer's card
-            trainer.create_model_card(model_name=model_name, tags=tags, **metadata)
-        else:
-            tags = [tags] if isinstance(tags, str) else tags or ()
-            text = render_card(self, trainer.hub_model_id, tags, (folder / "tokenizer_config.json").exists())
-            _write_texts(folder, {CARD_NAME: text})
-
     @staticmethod
     def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
         """The one place that sees what a checkpoint lacks, before an adapter's report takes the place of this one."""
@@ -184,7 +160,7 @@ class PortableModel(QuantizableModel):
                 if has_plain_weights:
                     _check_saved_weights(new, cls, self.config)
                 card = {} if is_users_card(folder / CARD_NAME) else {CARD_NAME: render_card(self)}
-                _write_texts(new, code_files(cls) | card)
+                write_texts(new, code_files(cls) | card)
             return os.listdir(new)
 
     def _push(self, folder: Path, names: list[str], repo_id: str, tags: Sequence[str] = (), **options: Any) -> Any:
@@ -194,11 +170,6 @@ class PortableModel(QuantizableModel):
             return render_card(self, full_id, tags).encode() if self._portable_class() else None
 
         return upload([folder / name for name in names if name != CARD_NAME], card_for, repo_id, **options)
-
-
-def _write_texts(folder: Path, texts: dict[str, str]) -> None:
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
 def _check_saved_weights(folder: Path, model_class: Any, config: Any) -> None:

@@ -96,10 +96,15 @@ class Provenance:
                 config = json.loads(self.model.config.to_json_string())
                 config |= {"architectures": [type(self.model).__name__], "auto_map": {}}  # TRL reads both
                 Path(folder, "config.json").write_text(json.dumps(config))
-            if place := tokenizer_place(self.stored_name, self):
-                with suppress(Exception):  # there may be none, which each kind of tokenizer reports in its own way
-                    AutoTokenizer.from_pretrained(place, trust_remote_code=False).save_pretrained(folder)
+            self.save_tokenizer(Path(folder))
         return self.temporary[key]
+
+    def save_tokenizer(self, folder: Path) -> None:
+        if place := tokenizer_place(self.stored_name, self):
+            with suppress(Exception):  # there may be none, which each kind of tokenizer reports in its own way
+                tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+                if len(tokenizer) > len(tokenizer.all_special_tokens):  # without files, some are built empty
+                    tokenizer.save_pretrained(folder)
 
     def link(self, folder: Path) -> bool:
         """Makes `folder` open as this model by links to its stored weights. Returns False if there are none."""
@@ -107,7 +112,7 @@ class Provenance:
             return False
         for file in self.files.iterdir():
             if re.fullmatch(_MODEL_FILES, file.name):
-                (folder / file.name).symlink_to(file)
+                (folder / file.name).symlink_to(file.resolve())
         if self.stock_attention:
             config["attn_implementation"] = self.stock_attention
         (folder / "config.json").write_text(json.dumps(config | self.settings()))
