@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .language import Function, Value, Variable, call, emit, repeat, where, writing
-from .memory import ARGUMENTS, KINDS, NEXT_TASK, OUT_OF_MEMORY, Array
+from .memory import ARGUMENTS, KINDS, NEXT_TASK, OUT_OF_MEMORY, RESULT, Array
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -44,9 +44,12 @@ def dense(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None, **constants: Any) -> None:
-    """Every thread runs `kernel(*arguments, **constants)`. Each new set of types and constants compiles it anew."""
-    words, signature = [0, 0], list[Any]()
+def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None, **constants: Any) -> int:
+    """Every thread runs `kernel(*arguments, **constants)`. Each new set of types and constants compiles it anew.
+
+    Returns what a thread stored in ARGUMENTS[RESULT], or 0.
+    """
+    words, signature = [0, 0, 0], list[Any]()
     for x in arguments:
         if isinstance(x, Tensor):
             words += (x.data_ptr(), *x.shape, *x.stride())
@@ -59,10 +62,11 @@ def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None,
     _parallel(address, block.buffer_info()[0], torch.get_num_threads(), 0)
     if block[OUT_OF_MEMORY]:
         raise MemoryError("An attention kernel could not allocate its scratch space.")
+    return block[RESULT]
 
 
 def _unpack(signature: tuple[Any, ...]) -> Iterator[Array | Value | None]:
-    words = (ARGUMENTS[n] for n in range(2, 2**16))
+    words = (ARGUMENTS[n] for n in range(3, 2**16))
     for form in signature:
         word = next(words)
         if isinstance(form, tuple):

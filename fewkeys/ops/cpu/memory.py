@@ -65,9 +65,9 @@ class Array:
         self.write(index, x)
 
 
-# A launch's arguments follow two words of its own: the next free task, and whether memory ran out.
+# A launch's arguments follow three words of its own: the next free task, whether memory ran out, and a result.
 ARGUMENTS = Array(Value("ptr", 0, "%arguments"), "i64", [None], [1])
-NEXT_TASK, OUT_OF_MEMORY = 0, 1
+NEXT_TASK, OUT_OF_MEMORY, RESULT = 0, 1, 2
 
 
 def scratch(kind: str, *shape: Any) -> Array:

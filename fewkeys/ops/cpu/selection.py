@@ -9,12 +9,13 @@ from torch import Tensor
 from ..types import EMPTY, ScoringHeads, TopK
 from .language import Value, Variable, across, call, constant, loop, maximum, minimum, when, where
 from .launch import LANES, dense, launch, tasks
-from .memory import Array, scratch
+from .memory import ARGUMENTS, RESULT, Array, scratch
 from .tile_math import CHUNK, HEIGHT, LOG2_E, Operands, exp2, floats, logaddexp2, round_up, write_to
 from .top import Top
 from .walk import Bounds, Run
 
 _ROWS = 48  # enough to pay for packing the keys
+_UNDERFLOWED = -2  # as a query's first pick, until it is ranked again
 
 
 def _table(n_rows: Value, n_keys: Value) -> Array:
@@ -81,7 +82,6 @@ def _pool(scores: Array, start: Value, stop: Value, pool: Value, log: bool) -> N
 
 def _select(
     picks: Array,
-    underflowed: Array,
     lo: Array,
     hi: Array,
     pool: Value,
@@ -93,7 +93,8 @@ def _select(
 ) -> None:
     """Fills `picks` (B, lists, T, count), in tiles of `length` queries. `flat` has five arguments for each scorer.
 
-    Ranking by "probability" also fills `underflowed` (B, lists, T). Ranking by "log probability" redoes those queries.
+    Ranking by "probability" flags the queries where that underflows, and returns 1 if there are any. Ranking by
+    "log probability" redoes those queries.
     """
     batch_size, n_lists, n_queries, count = picks.shape
     summed, log = rank_by != "logit", rank_by == "log probability"
@@ -110,9 +111,9 @@ def _select(
             for row, index in run.rows():
                 top.write(last.logits.at(row), *candidates.of(run, index[2] - first), picks.at(*index))
             continue
-        flags, n_wanted = underflowed.at(batch, unit), Variable(0)
+        lists, n_wanted = picks.at(batch, unit), Variable(0)
         for query in loop(0, run.length):
-            n_wanted.value += flags[first + query] if log else 1
+            n_wanted.value += lists.at(first + query)[0].equals(_UNDERFLOWED).count() if log else 1
             start, stop = candidates.of(run, query)
             for n in loop(start * pool, stop * pool, LANES):
                 table.at(query).write(n, floats(EMPTY if log else 0))
@@ -126,24 +127,23 @@ def _select(
                     start, stop = candidates.of(run, query)
                     scorer.add_probabilities(own, query, scale, table.at(query), start * pool, stop * pool, log)
         for query in loop(0, run.length):
-            scores, (start, stop) = table.at(query), candidates.of(run, query)
-            with when(flags[first + query] > 0 if log else constant(1, "i1")):
+            scores, target, (start, stop) = table.at(query), lists.at(first + query), candidates.of(run, query)
+            with when(target[0].equals(_UNDERFLOWED) if log else constant(1, "i1")):
                 with when(pool > 1):
                     _pool(scores, start, stop, pool, log)
-                top.write(scores, start, stop, picks.at(batch, unit, first + query))
+                top.write(scores, start, stop, target)
                 if not log:
-                    flags[first + query] = top.underflowed(start, stop).count()
+                    with when(top.underflowed(start, stop)):
+                        target[0], ARGUMENTS[RESULT] = _UNDERFLOWED, 1
 
 
 def select_llvm(scorers: list[ScoringHeads], topk: TopK, scale: float) -> Tensor:
     (candidates, count, lists, pool), (q, k, *_) = topk, scorers[-1]
     batch, heads, length, head_size = q.shape
     picks = q.new_empty(batch, lists or heads, length, count, dtype=torch.int32)
-    underflowed = None if lists is None else picks.new_empty(picks.shape[:3])
     tile_length = min(max(_ROWS * k.shape[1] // heads, 1), length)
     flat = [x for s in scorers for x in (dense(s.q), dense(s.k), s.span.lo, s.span.hi, s.offset)]
-    arguments = picks, underflowed, candidates.lo, candidates.hi, pool, tile_length, float(scale), *flat
-    launch(_select, *arguments, head_size=head_size, rank_by="logit" if lists is None else "probability")
-    if underflowed is not None and underflowed.any():
+    arguments = picks, candidates.lo, candidates.hi, pool, tile_length, float(scale), *flat
+    if launch(_select, *arguments, head_size=head_size, rank_by="logit" if lists is None else "probability"):
         launch(_select, *arguments, head_size=head_size, rank_by="log probability")
     return picks
