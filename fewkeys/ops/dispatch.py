@@ -1,6 +1,7 @@
-"""Sending each token's vector to its K places among the routed heads, and summing what comes back.
+"""Mixture-of-experts dispatch and combine for routed heads: copies each token to its K heads, and sums what comes back.
 
-Each is the other's gradient, so both directions are gathers, with no atomic adds.
+A place is one row of the buffer that holds all heads' tokens. Each direction is the other's gradient, so both are
+gathers, with no atomic adds.
 """
 
 from typing import Any, NamedTuple

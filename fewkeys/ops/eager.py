@@ -1,4 +1,4 @@
-"""The plain back end: every score is computed and then masked. Autograd gives the gradients."""
+"""The eager back end: every score is computed and then masked. Autograd gives the gradients."""
 
 import torch
 import torch.nn.functional as F

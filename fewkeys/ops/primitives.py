@@ -36,11 +36,11 @@ class Primitives:
         self.dropout = dropout
 
     def band(self, q: Tensor, k: Tensor, v: Tensor, span: Span, skip: Blocks | None = None) -> Partial:
-        """Attention over each query's span, leaving out the `skip` blocks."""
+        """Attention of q (B, H, T, D) over each query's span of k and v (B, Hkv, N, D), without the `skip` blocks."""
         return self._attend(q, k, v, AttentionParams(span, self.scale, skip=skip, dropout=self.dropout))
 
     def scoring_band(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> tuple[Partial, ScoringHeads]:
-        """A band, and its heads as scorers on the same keys, which reuse what the band has worked out."""
+        """`band`, and its heads ready for `select` on the same keys, with the softmax statistics that it computed."""
         dots = None
         if self.backend == "triton" and q.shape[2] == 1 and not torch.is_grad_enabled():
             refuse_transforms(q, k, v)
@@ -72,7 +72,11 @@ class Primitives:
         return self.band(q, k, v, span).out
 
     def select(self, scorers: list[ScoringHeads], topk: TopK) -> Tensor:
-        """(B, lists, T, n <= count): the best candidates in no set order, ties to the earlier, -1 where too few."""
+        """(B, lists, T, n <= count): each query's best candidates in no set order, and -1 where there are too few.
+
+        A candidate's score is its attention probability summed over the scoring heads, or its logit if `topk.lists` is
+        None. Ties go to the earlier one.
+        """
         q, k = scorers[-1].q, scorers[-1].k
         n_candidates = k.shape[2] // topk.pool
         if topk.count == 0 or topk.count >= n_candidates:

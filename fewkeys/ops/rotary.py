@@ -1,4 +1,4 @@
-"""Turning queries and keys by their positions."""
+"""Applies rotary position embeddings (RoPE) to queries and keys."""
 
 import torch
 from torch import Tensor

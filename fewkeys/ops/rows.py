@@ -1,4 +1,4 @@
-"""Moving whole head vectors by position."""
+"""Gathers and scatters whole head vectors by position."""
 
 import math
 

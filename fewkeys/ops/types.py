@@ -26,7 +26,7 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Memo:
-    """Keeps what every layer of a forward would otherwise work out again."""
+    """Caches values that every layer of a forward would otherwise compute again."""
 
     def __init__(self) -> None:
         self._memo: dict[Hashable, Any] = {}
@@ -73,7 +73,7 @@ class Blocks(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys."""
+    """Attention over some of the keys, with the log-sum-exp by which such parts merge exactly."""
 
     out: Tensor  # (B, H, T, D), zero for a query that sees nothing
     lse: Tensor  # (B, H, T)
@@ -102,9 +102,9 @@ class ScoringHeads(NamedTuple):
 
 
 class TopK(NamedTuple):
-    """What a selection picks among, and how it scores."""
+    """A top-k's candidates, its k (`count`), and how they are scored."""
 
-    candidates: Span  # in units of `pool` keys; each is seen by the last of the scorers
+    candidates: Span  # in units of `pool` keys; the last of the scoring heads see them all
     count: int  # type: ignore[assignment]  # hides tuple.count, which nothing needs
     lists: int | None  # probabilities are summed over H / lists heads; None ranks each head's own logits
     pool: int = 1  # a candidate's score is the sum over this many keys

@@ -16,7 +16,7 @@ from fewkeys.ops.triton.attention import attend_triton, attend_triton_backward
 from fewkeys.ops.triton.mix import mix_triton
 from fewkeys.ops.triton.rotary import rotate_triton
 from fewkeys.ops.triton.selection import _select_by_scores, select_triton
-from fewkeys.ops.triton.sift import sift
+from fewkeys.ops.triton.threshold_topk import threshold_topk
 from fewkeys.ops.types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
 
 
@@ -40,7 +40,7 @@ def call_every_kernel(head_size):
     _select_by_scores([ScoringHeads(q, k, span, lse=result.lse)], TopK(span, 13, lists=1, pool=4), 1.0, log=True)
     step = ScoringHeads(q[:, :, :1], k, span.part(slice(1), slice(1)))
     select_triton([step._replace(offset=ids[0, 0, :1, :1]), step], TopK(step.span, 16, lists=1), 1.0)
-    sift(q, k, span, q.new_empty(1, 8, 4096, 128, dtype=torch.int32))
+    threshold_topk(q, k, span, q.new_empty(1, 8, 4096, 128, dtype=torch.int32))
     rotate_triton(q, k[:, :1], k[:, :1])
     mix_triton([q, q], torch.ones(2, 1, 1, 1))
 

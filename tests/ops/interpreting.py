@@ -110,10 +110,10 @@ class OverflowCheck(Launches):
         values = {
             "hi_at": self.n_keys // size("POOL"),
             "seen_hi_at": self.n_keys,
-            "ids_at": self.n_keys // (size("SIZE") * size("GRAIN") * size("BITS")) - 1,
+            "ids_at": self.n_keys // (size("SIZE") * size("BIT_KEYS") * size("BITS")) - 1,
             "labels_at": size("unused") - 1,
             "entries_at": size("n_entries") - 1,
-            "readers": offsets % 4 * size("length") // 3,
+            "query_ranges": offsets % 4 * size("length") // 3,
             "bits_at": offsets % 64 == 0,
         }.get(name, 0)
         dtype = pointers.get_element_ty()
@@ -128,7 +128,7 @@ class MemoryCheck(Launches):
 
     def __init__(self, monkeypatch, device):
         super().__init__(monkeypatch, device)
-        self.era = 0  # counts programs and barriers
+        self.epoch = 0  # counts programs and barriers
         load, store, update = (getattr(interpreter_builder, f"create_{name}") for name in _ACCESSES)
         checked = (
             lambda at, mask, *rest, **options: load(self._access("load", at, mask), mask, *rest, **options),
@@ -140,29 +140,31 @@ class MemoryCheck(Launches):
         self.patch(interpreter_builder, "create_barrier", self._barrier)
 
     def programs(self, count):
-        self._eras = {}  # for each argument and kind of access, when each element last had one
+        self._epochs = {}  # for each argument and kind of access, when each element last had one
         return range(count)
 
     def start(self, program):
         super().start(program)
-        self.era = self.first_era = self.era + 1
+        self.epoch = self.first_epoch = self.epoch + 1
 
     def _barrier(self):
-        self.era += 1
+        self.epoch += 1
 
     def _access(self, kind, pointers, mask):
         """Checks an access, and returns its true pointers."""
         name, tensor, offsets = self.locate(pointers)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        used, eras = offsets[np.asarray(mask.data, bool)], self._eras.setdefault(name, {})
+        used, epochs = offsets[np.asarray(mask.data, bool)], self._epochs.setdefault(name, {})
         assert ((used >= 0) & (used < extent)).all(), f"{kind} outside {name}"
-        if name == "crowded_at":  # a flag, to which every program stores the same value
-            eras.clear()
-        for other in eras.keys() - ({kind} - {"store"}):
-            then = eras[other][used]
-            assert ((then == 0) | (then >= self.first_era) & (then < self.era)).all(), f"{other} races {kind} in {name}"
-        if kind not in eras:
-            eras[kind] = np.zeros(max(extent, 0), np.int32)
-        earlier = eras[kind][used]
-        eras[kind][used] = np.where((earlier > 0) & (earlier < self.first_era), earlier, self.era)
+        if name == "overflowed_at":  # a flag, to which every program stores the same value
+            epochs.clear()
+        for other in epochs.keys() - ({kind} - {"store"}):
+            then = epochs[other][used]
+            assert ((then == 0) | (then >= self.first_epoch) & (then < self.epoch)).all(), (
+                f"{other} races {kind} in {name}"
+            )
+        if kind not in epochs:
+            epochs[kind] = np.zeros(max(extent, 0), np.int32)
+        earlier = epochs[kind][used]
+        epochs[kind][used] = np.where((earlier > 0) & (earlier < self.first_epoch), earlier, self.epoch)
         return TensorHandle((tensor.data_ptr() + offsets * tensor.element_size()).astype(np.uint64), pointers.dtype)

@@ -86,7 +86,7 @@ def test_matches_eager(backend, where, call, shape):
 
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize(("call", "masked"), [("blocks of 12, one list", True), ("blocks of 16", False)])
-def test_work_in_pieces_matches_eager(backend, where, call, masked, monkeypatch):
+def test_chunks_of_queries_match_eager(backend, where, call, masked, monkeypatch):
     monkeypatch.setattr("fewkeys.ops.triton.attention._masking_is_cheaper", lambda *_: masked)
     monkeypatch.setattr("fewkeys.ops.triton.launch.SCRATCH_BYTES", 400 if masked else 2**14)
     shape = Shape(queries=40, past=45, kv_heads=1, ragged=True)

@@ -74,6 +74,11 @@ def test_without_working_triton(reason, monkeypatch):
     assert_falls_back("triton", GPU_QUERIES, reason)
 
 
+def test_the_cpu_kernels_pass_their_own_check():
+    """If they failed it, their tests would be skipped and "auto" would quietly be slower."""
+    assert "cannot compile" not in str(llvm_obstacle())
+
+
 @needs_llvm
 @pytest.mark.parametrize("reason", LLVM_FAULTS)
 def test_without_working_llvm(reason, monkeypatch):

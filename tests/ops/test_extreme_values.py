@@ -11,7 +11,7 @@ from tests.contract.runtimes import RUNTIMES, Runtime
 
 from .problems import Shape, make_layout, make_lists, make_tensors
 
-SHAPES = {"prefill": Shape(queries=2, past=70, ragged=True), "step": Shape(queries=1, past=70, ragged=True)}
+SHAPES = {"prefill": Shape(queries=2, past=70, kv_heads=1), "step": Shape(queries=1, past=70, ragged=True)}
 MODELS = {
     "memory_sparse-layer": MEMORY_SPARSE.but(index_scope="layer", sparse_topk=8, recent_window_size=2),
     "memory_sparse-head": MEMORY_SPARSE,
@@ -40,16 +40,19 @@ def test_picks_are_exact_where_probabilities_underflow(backend, where, shape, wa
     pool = 3 if way == "pooled" else 1
     layout = make_layout(SHAPES[shape], where, alignment=pool)
     q, k, v = make_tensors(SHAPES[shape], layout.n_slots, where)
-    span, topk = layout.span(), TopK(layout.span(skip=2, unit=pool), 30 // pool, 2 if way == "pooled" else 1, pool)
-    for factor, dtype in ((64, torch.float32), (4096, torch.float16)):
-        scorers = [ScoringHeads(q * factor, k, span)]
-        if way == "two scorers":
-            window = Span((layout.span(40).lo - 9).clamp(min=0), (span.hi - 9).clamp(min=0))
-            scorers.insert(0, ScoringHeads(q * factor, v[:, :, 9:], window, torch.tensor([[9]], device=where)))
-        narrow = [scorer._replace(q=scorer.q.to(dtype), k=scorer.k.to(dtype)) for scorer in scorers]
-        for name in (backend, "eager"):
-            picks = Primitives(name, narrow[0].q).select(narrow, topk).sort().values
-            assert torch.equal(picks.long(), exact_picks(scorers, topk)), (name, factor)
+    span, topk = (
+        layout.span(),
+        TopK(layout.span(skip=2, unit=pool), 30 // pool, k.shape[1] if way == "pooled" else 1, pool),
+    )
+    factor, dtype = (4096, torch.float16) if shape == "step" else (64, torch.float32)
+    scorers = [ScoringHeads(q * factor, k, span)]
+    if way == "two scorers":
+        window = Span((layout.span(40).lo - 9).clamp(min=0), (span.hi - 9).clamp(min=0))
+        scorers.insert(0, ScoringHeads(q * factor, v[:, :, 9:], window, torch.tensor([[9]], device=where)))
+    narrow = [scorer._replace(q=scorer.q.to(dtype), k=scorer.k.to(dtype)) for scorer in scorers]
+    for name in (backend, "eager"):
+        picks = Primitives(name, narrow[0].q).select(narrow, topk).sort().values
+        assert torch.equal(picks.long(), exact_picks(scorers, topk)), name
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -77,10 +77,10 @@ def test_attention(way, draw, dtype, monkeypatch):
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("way", ["logits", "sifted", "pooled", "two scorers"])
+@pytest.mark.parametrize("way", ["logits", "thresholded", "pooled", "two scorers"])
 def test_selection(way, draw, dtype, monkeypatch):
     """Dot products are exact here, so their ties are. Summed probabilities are only close, so those keys differ."""
-    by_head, pool = way in ("logits", "sifted"), draw.randint(1, 5) if way == "pooled" else 1
+    by_head, pool = way in ("logits", "thresholded"), draw.randint(1, 5) if way == "pooled" else 1
     shape, n_keys, span = draw_problem(draw, 3 if by_head else 18)
     q, k, v = make_tensors(shape, n_keys, "cpu")
     if by_head:
@@ -98,8 +98,8 @@ def test_selection(way, draw, dtype, monkeypatch):
             scorers.insert(0, ScoringHeads(inputs[0], inputs[2][:, :, 20:], window, offset))
         return ops.select(scorers, topk).sort().values
 
-    monkeypatch.setattr(selection, "_is_worth_sifting", lambda *_: way == "sifted")
+    monkeypatch.setattr(selection, "_threshold_is_cheaper", lambda *_: way == "thresholded")
     run = draw.choice([4, 1])
-    monkeypatch.setattr(selection, "_run_length", lambda width, count, step, length: min(run, step))
+    monkeypatch.setattr(selection, "_segment_length", lambda width, count, step, length: min(run, step))
     ours = picks("triton", dtype)
     assert torch.equal(ours, picks("eager", torch.float64))

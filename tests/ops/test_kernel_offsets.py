@@ -35,9 +35,9 @@ def indices(*shape):
     return torch.empty(shape, dtype=torch.int32, device="meta")
 
 
-def last_piece(batch, length, bytes_per_query):
+def last_chunk(batch, length, bytes_per_query):
     """One of the largest size, at the far end."""
-    rows, queries = next(launch.pieces(batch, length, bytes_per_query))
+    rows, queries = next(launch.query_chunks(batch, length, bytes_per_query))
     yield slice(batch - rows.stop, batch), slice(length - queries.stop, length)
 
 
@@ -63,7 +63,7 @@ def call_every_kernel(q, k, v, patch):
 @pytest.mark.parametrize("sizes", SIZES)
 def test_no_index_overflows(sizes, device, token_major, monkeypatch):
     for module in (band_tiles, by_block, selection):
-        monkeypatch.setattr(module, "pieces", last_piece)
+        monkeypatch.setattr(module, "query_chunks", last_chunk)
     monkeypatch.setattr(selection, "_any", lambda flags: flags.ndim > 0)  # redoes sums as logarithms
     rows, length, n_keys = SIZES[sizes]
     check = OverflowCheck(monkeypatch, device, n_keys)

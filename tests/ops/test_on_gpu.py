@@ -56,9 +56,9 @@ def test_the_last_row_is_right_at_offsets_past_2_to_the_31(monkeypatch):
     exact_picks, exact = sparse_results("eager", *last, layout, picks[-1:])
     assert (picks[-1:].sort().values == exact_picks.sort().values).all(3).float().mean() > 0.999
     span, topk = layout.span(), TopK(layout.span(), 4, lists=None)
-    sifted = Primitives("triton", q).select([ScoringHeads(q, k, span)], topk)[-1:]
+    thresholded = Primitives("triton", q).select([ScoringHeads(q, k, span)], topk)[-1:]
     exact_picks = Primitives("eager", last[0]).select([ScoringHeads(*last[:2], span)], topk)
-    assert (sifted.sort().values == exact_picks.sort().values).all(3).float().mean() > 0.999
+    assert (thresholded.sort().values == exact_picks.sort().values).all(3).float().mean() > 0.999
     for actual, expected in zip(ours, exact, strict=True):
         assert relative_error(actual, expected) < 2**-7  # bfloat16's spacing
 

@@ -52,7 +52,7 @@ def test_ties_go_to_the_earlier_key(backend, where, shape, lists):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_windowed_heads_vote_from_their_own_storage(backend, where, shape):
+def test_windowed_heads_score_from_their_own_storage(backend, where, shape):
     layout = make_layout(SHAPES[shape], where)
     q, k, _ = make_tensors(SHAPES[shape], layout.n_slots, where)
     local_q, local_k, _ = make_tensors(SHAPES[shape], 40, where, seed=1)
@@ -70,8 +70,8 @@ def test_candidates_in_a_window(backend, where, shape):
 
 @pytest.mark.parametrize("backend", [pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("keys", ["distinct", "in pairs", "all equal"])
-def test_long_spans_are_sifted(backend, where, keys, monkeypatch):
-    """Only where ties crowd the threshold are the scores stored after all."""
+def test_long_spans_are_selected_by_threshold(backend, where, keys, monkeypatch):
+    """Only where too many ties reach the threshold are the scores stored after all."""
     from fewkeys.ops.triton import selection
 
     if where == "cpu":
@@ -79,7 +79,7 @@ def test_long_spans_are_sifted(backend, where, keys, monkeypatch):
     else:
         shape, count, dtype = Shape(queries=700, past=9000, head_size=128, ragged=True), 100, torch.bfloat16
         monkeypatch.setattr("fewkeys.ops.triton.launch.SCRATCH_BYTES", 2**23)
-    monkeypatch.setattr(selection, "_is_worth_sifting", lambda *_: True)
+    monkeypatch.setattr(selection, "_threshold_is_cheaper", lambda *_: True)
     if keys != "all equal":
         monkeypatch.delattr(selection, "_select_by_scores")
     layout = make_layout(shape, where)
@@ -96,7 +96,7 @@ def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
     backend, where, keys, queries, lists, count, monkeypatch
 ):
     monkeypatch.setattr("fewkeys.ops.triton.selection._is_captured", lambda _: True)
-    for module in ("selection", "top"):
+    for module in ("selection", "row_topk"):
         monkeypatch.setattr(f"fewkeys.ops.triton.{module}.MAX_WIDTH", 128)
     shape = Shape(queries=queries, past=520, kv_heads=1, group=2, ragged=True)
     layout = make_layout(shape, where)
@@ -110,7 +110,7 @@ def test_rows_too_wide_for_one_program_are_selected_inside_a_graph(
 
 @pytest.mark.parametrize("shape", SHAPES)
 @torch.no_grad()
-def test_a_band_votes_with_what_it_has_worked_out(backend, where, shape):
+def test_selection_reuses_a_bands_statistics(backend, where, shape):
     layout = make_layout(SHAPES[shape], where, alignment=4)
     q, k, v = (x.float() for x in make_tensors(SHAPES[shape], layout.n_slots, where))
     ops, span, topk = Primitives(backend, q), layout.span(), TopK(layout.span(unit=4), 6, k.shape[1], pool=4)

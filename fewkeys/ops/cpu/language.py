@@ -28,7 +28,7 @@ writing: ContextVar[Function] = ContextVar("function")
 
 def _operator(on_integers: str, on_floats: str = "", compares: bool = False) -> Callable[["Value", Any], "Value"]:
     def apply(a: "Value", b: Any) -> "Value":
-        a, b = alike(a, b)
+        a, b = broadcast_pair(a, b)
         instruction = on_floats if a.kind == "float" else on_integers
         return emit("i1" if compares else a.kind, a.lanes, f"{instruction} {a}, {b.name}")
 
@@ -36,7 +36,7 @@ def _operator(on_integers: str, on_floats: str = "", compares: bool = False) -> 
 
 
 class Value:
-    """A scalar, or a vector of `lanes` scalars. Scalars and Python numbers are spread to fit the other operand."""
+    """A scalar, or a vector of `lanes` scalars. Scalars and Python numbers are broadcast to fit the other operand."""
 
     def __init__(self, kind: str, lanes: int, name: str) -> None:
         self.kind, self.lanes, self.name = kind, lanes, name
@@ -70,7 +70,7 @@ class Value:
         bits = self.bits_as(f"i{self.lanes}", 0) if self.lanes else self
         return call("i64", 0, "llvm.ctpop.i64", bits.cast("zext", "i64"))
 
-    def spread(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> "Value":
         one = emit(self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0")
         return shuffle(one, one, [0] * lanes)
 
@@ -108,12 +108,12 @@ def integers(values: Iterable[int]) -> Value:
     return Value("i32", len(entries), f"<{', '.join(entries)}>")
 
 
-def alike(a: Any, b: Any) -> tuple[Value, Value]:
+def broadcast_pair(a: Any, b: Any) -> tuple[Value, Value]:
     model = a if isinstance(a, Value) else constant(b)
     a, b = (constant(x, model.kind, model.lanes) for x in (a, b))
     if a.lanes == b.lanes:
         return a, b
-    return (a, b.spread(a.lanes)) if a.lanes else (a.spread(b.lanes), b)
+    return (a, b.broadcast(a.lanes)) if a.lanes else (a.broadcast(b.lanes), b)
 
 
 def shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
@@ -123,21 +123,21 @@ def shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
 
 
 def where(condition: Value, a: Any, b: Any) -> Value:
-    a, b = alike(a, b)
+    a, b = broadcast_pair(a, b)
     return emit(a.kind, a.lanes, f"select {condition}, {a}, {b}")
 
 
 def maximum(a: Value, b: Any) -> Value:
-    a, b = alike(a, b)
+    a, b = broadcast_pair(a, b)
     return where(a > b, a, b)
 
 
 def minimum(a: Value, b: Any) -> Value:
-    a, b = alike(a, b)
+    a, b = broadcast_pair(a, b)
     return where(a < b, a, b)
 
 
-def across(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+def reduce_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     """Reduces a vector to a scalar."""
     while half := x.lanes // 2:
         x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, 2 * half)))
@@ -149,17 +149,17 @@ class Variable:
 
     def __init__(self, first: Any) -> None:
         function, self._first = writing.get(), constant(first)
-        self._place = f"%{next(function.names)}"
-        function.entry.append(f"{self._place} = alloca {self._first.type}")
+        self._address = f"%{next(function.names)}"
+        function.entry.append(f"{self._address} = alloca {self._first.type}")
         self.value = self._first
 
     @property
     def value(self) -> Value:
-        return emit(self._first.kind, self._first.lanes, f"load {self._first.type}, ptr {self._place}")
+        return emit(self._first.kind, self._first.lanes, f"load {self._first.type}, ptr {self._address}")
 
     @value.setter
     def value(self, new: Value) -> None:
-        statement(f"store {new}, ptr {self._place}")
+        statement(f"store {new}, ptr {self._address}")
 
 
 @contextmanager

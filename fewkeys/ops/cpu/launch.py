@@ -18,9 +18,9 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 # PyTorch's choice of instructions is ours too, so ATEN_CPU_CAPABILITY governs both.
-WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
-HAS_BFLOAT_DOT = WIDE and llvm.get_host_cpu_features().get("avx512bf16", False)
-LANES = 16 if WIDE else 8
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+HAS_BFLOAT_DOT = AVX512 and llvm.get_host_cpu_features().get("avx512bf16", False)
+LANES = 16 if AVX512 else 8
 
 # A pool of our own would compete with these threads, which spin for a while after each of PyTorch's operators.
 _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -93,8 +93,8 @@ def _write(kernel: Callable[..., None], signature: tuple[Any, ...], constants: d
 @functools.cache
 def _compile(kernel: Callable[..., None], signature: tuple[Any, ...], **constants: Any) -> tuple[object, int]:
     """The engine, which owns the code, and the code's address."""
-    processor = llvm.get_host_cpu_name() if WIDE else "x86-64-v3"
-    features = llvm.get_host_cpu_features().flatten() if WIDE else ""
+    processor = llvm.get_host_cpu_name() if AVX512 else "x86-64-v3"
+    features = llvm.get_host_cpu_features().flatten() if AVX512 else ""
     machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=2, jit=True)
     module = llvm.parse_assembly(_write(kernel, signature, constants), llvm.create_context())
     module.verify()

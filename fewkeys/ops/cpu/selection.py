@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..types import EMPTY, ScoringHeads, TopK
-from .language import Value, Variable, across, call, constant, loop, maximum, minimum, when, where
+from .language import Value, Variable, call, constant, loop, maximum, minimum, reduce_lanes, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import ARGUMENTS, RESULT, Array, scratch
-from .tile_math import CHUNK, HEIGHT, LOG2_E, Operands, exp2, floats, logaddexp2, round_up, write_to
-from .top import Top
-from .walk import Bounds, Run
+from .row_topk import RowTopK
+from .tile_iterator import Bounds, QueryTile
+from .tile_math import HEIGHT, KEY_TILE, LOG2_E, Operands, exp2, floats, logaddexp2, round_up, write_to
 
 _ROWS = 48  # enough to pay for packing the keys
 _UNDERFLOWED = -2  # as a query's first pick, until it is ranked again
@@ -20,11 +20,11 @@ _UNDERFLOWED = -2  # as a query's first pick, until it is ranked again
 
 def _table(n_rows: Value, n_keys: Value) -> Array:
     """Rows with room after the last key, and a length that spreads them over the cache's sets."""
-    return scratch("float", n_rows, round_up(n_keys, CHUNK) + LANES)
+    return scratch("float", n_rows, round_up(n_keys, KEY_TILE) + LANES)
 
 
 class _Scorer:
-    """One set of scorers. The heads that it scores at once share a key head and a list."""
+    """Scratch space for one `ScoringHeads`. The heads that it scores at once share a KV head and a list."""
 
     def __init__(self, arguments: tuple[Any, ...], n_lists: Value, length: Value, head_size: int) -> None:
         self.q, self.k, lo, hi, self.offset = arguments
@@ -34,37 +34,39 @@ class _Scorer:
         self.queries, self.keys = self.operands.rows(n_rows), self.operands.by_channel()
         self.logits = _table(n_rows, self.k.shape[2])
 
-    def score(self, run: Run, span: Bounds) -> None:
+    def score(self, tile: QueryTile, span: Bounds) -> None:
         """Fills `logits`, which are not yet scaled."""
-        for row, index in run.rows():
+        for row, index in tile.rows():
             self.operands.copy(self.q.at(*index), self.queries.at(row))
-        keys, last = run.shared(self.k, self.heads), self.k.shape[2] - 1
-        for first in span.chunks(run):
+        keys, last = tile.shared(self.k, self.heads), self.k.shape[2] - 1
+        for first in span.key_tiles(tile):
             self.operands.pack_by_channel(lambda n, first=first: keys.at(minimum(first + n, last)), self.keys)  # type: ignore[misc]
-            for n in loop(0, run.length * run.group, HEIGHT):
+            for n in loop(0, tile.length * tile.group, HEIGHT):
                 rows = [n + step for step in range(HEIGHT)]
                 targets = [self.logits.at(row, first).words() for row in rows]
                 self.operands.product([self.queries.at(row) for row in rows], self.keys, write_to(targets))
 
     def add_probabilities(
-        self, run: Run, query: Value, scale: Value, scores: Array, first: Value, stop: Value, log: bool
+        self, tile: QueryTile, query: Value, scale: Value, scores: Array, first: Value, stop: Value, log: bool
     ) -> None:
         """Adds the softmax of each of the query's heads to scores[first:stop]. With `log`, those are in log2."""
-        lo, hi = self.span.of(run, query)
-        offset = constant(0) if self.offset is None else self.offset.at(run.batch)[0]
-        for head in loop(0, run.group):
-            logits, top, mass = self.logits.at(query * run.group + head), Variable(floats(-3e38)), Variable(floats(0))
+        lo, hi = self.span.of(tile, query)
+        offset = constant(0) if self.offset is None else self.offset.at(tile.batch)[0]
+        for head in loop(0, tile.group):
+            logits = self.logits.at(query * tile.group + head)
+            maxima = Variable(floats(-3e38))
+            row_sum = Variable(floats(0))
             logits.write(hi, floats(-float("inf")))
             for n in loop(lo, hi, LANES):
-                top.value = maximum(top.value, logits.read(n, LANES))
-            highest = across(maximum, top.value)
+                maxima.value = maximum(maxima.value, logits.read(n, LANES))
+            highest = reduce_lanes(maximum, maxima.value)
             for n in loop(lo, hi, LANES):
                 exponents = (logits.read(n, LANES) - highest) * (scale * LOG2_E)
                 weights = exp2(exponents)
                 logits.write(n, exponents if log else weights)
-                mass.value += weights
+                row_sum.value += weights
             logits.write(hi, floats(-float("inf") if log else 0))
-            total = across(operator.add, mass.value)
+            total = reduce_lanes(operator.add, row_sum.value)
             normalizer = call("float", 0, "llvm.log.f32", total) * LOG2_E if log else floats(1) / total
             for n in loop(maximum(lo, first - offset), minimum(hi, stop - offset), LANES):
                 old, own = scores.read(n + offset, LANES), logits.read(n, LANES)
@@ -76,8 +78,8 @@ def _pool(scores: Array, start: Value, stop: Value, pool: Value, log: bool) -> N
     for n in loop(start, stop):
         total = Variable(floats(EMPTY) if log else constant(0, "float"))
         for key in loop(n * pool, (n + 1) * pool):
-            total.value = logaddexp2(total.value, scores[key].spread(LANES)) if log else total.value + scores[key]
-        scores[n] = across(maximum, total.value) if log else total.value
+            total.value = logaddexp2(total.value, scores[key].broadcast(LANES)) if log else total.value + scores[key]
+        scores[n] = reduce_lanes(maximum, total.value) if log else total.value
 
 
 def _select(
@@ -100,40 +102,40 @@ def _select(
     summed, log = rank_by != "logit", rank_by == "log probability"
     sharing = n_lists if summed else constant(1)
     scorers = [_Scorer(flat[n : n + 5], sharing, length, head_size) for n in range(0, len(flat), 5)]
-    last, n_runs = scorers[-1], round_up(n_queries, length) // length
-    candidates, n_units = Bounds(lo, hi, last.span.n_keys // pool), n_lists if summed else last.k.shape[1]
-    top, table = Top(candidates.n_keys, count), _table(length if summed else constant(0), last.span.n_keys)
-    for task in tasks(batch_size * n_units * n_runs):
-        batch, unit, first = task // n_runs // n_units, task // n_runs % n_units, task % n_runs * length
-        run = Run(batch, unit * last.group, last.group, first, minimum(n_queries - first, length))
+    last, n_tiles = scorers[-1], round_up(n_queries, length) // length
+    candidates, n_head_sets = Bounds(lo, hi, last.span.n_keys // pool), n_lists if summed else last.k.shape[1]
+    row_topk, table = RowTopK(candidates.n_keys, count), _table(length if summed else constant(0), last.span.n_keys)
+    for task in tasks(batch_size * n_head_sets * n_tiles):
+        batch, head_set, first = task // n_tiles // n_head_sets, task // n_tiles % n_head_sets, task % n_tiles * length
+        tile = QueryTile(batch, head_set * last.group, last.group, first, minimum(n_queries - first, length))
         if not summed:
-            last.score(run, candidates)
-            for row, index in run.rows():
-                top.write(last.logits.at(row), *candidates.of(run, index[2] - first), picks.at(*index))
+            last.score(tile, candidates)
+            for row, index in tile.rows():
+                row_topk.write(last.logits.at(row), *candidates.of(tile, index[2] - first), picks.at(*index))
             continue
-        lists, n_wanted = picks.at(batch, unit), Variable(0)
-        for query in loop(0, run.length):
+        lists, n_wanted = picks.at(batch, head_set), Variable(0)
+        for query in loop(0, tile.length):
             n_wanted.value += lists.at(first + query)[0].equals(_UNDERFLOWED).count() if log else 1
-            start, stop = candidates.of(run, query)
+            start, stop = candidates.of(tile, query)
             for n in loop(start * pool, stop * pool, LANES):
                 table.at(query).write(n, floats(EMPTY if log else 0))
-        run = run._replace(length=where(n_wanted.value > 0, run.length, 0))
+        tile = tile._replace(length=where(n_wanted.value > 0, tile.length, 0))
         for scorer in scorers:
             per_list = scorer.heads // n_lists
-            for head in loop(unit * per_list, (unit + 1) * per_list, scorer.group):
-                own = run._replace(head=head, group=scorer.group)
+            for head in loop(head_set * per_list, (head_set + 1) * per_list, scorer.group):
+                own = tile._replace(head=head, group=scorer.group)
                 scorer.score(own, scorer.span)
-                for query in loop(0, run.length):
-                    start, stop = candidates.of(run, query)
+                for query in loop(0, tile.length):
+                    start, stop = candidates.of(tile, query)
                     scorer.add_probabilities(own, query, scale, table.at(query), start * pool, stop * pool, log)
-        for query in loop(0, run.length):
-            scores, target, (start, stop) = table.at(query), lists.at(first + query), candidates.of(run, query)
+        for query in loop(0, tile.length):
+            scores, target, (start, stop) = table.at(query), lists.at(first + query), candidates.of(tile, query)
             with when(target[0].equals(_UNDERFLOWED) if log else constant(1, "i1")):
                 with when(pool > 1):
                     _pool(scores, start, stop, pool, log)
-                top.write(scores, start, stop, target)
+                row_topk.write(scores, start, stop, target)
                 if not log:
-                    with when(top.underflowed(start, stop)):
+                    with when(row_topk.underflowed(start, stop)):
                         target[0], ARGUMENTS[RESULT] = _UNDERFLOWED, 1
 
 

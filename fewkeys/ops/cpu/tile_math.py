@@ -1,16 +1,16 @@
-"""Matrix products between any rows of queries and a chunk of keys, whose scores lie along the vector lanes."""
+"""Matrix products between any rows of queries and a tile of keys, whose scores lie along the vector lanes."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .language import Value, Variable, call, constant, loop, maximum, minimum, shuffle, where
-from .launch import HAS_BFLOAT_DOT, LANES, WIDE
+from .launch import AVX512, HAS_BFLOAT_DOT, LANES
 from .memory import BFLOAT, Array, scratch
 
-CHUNK = 64  # keys; one i64 says which of them a query sees
+KEY_TILE = 64  # keys; one i64 says which of them a query sees
 HEIGHT = 6  # rows whose sums stay in registers
-_PANEL = (4 if WIDE else 2) * LANES  # and columns
+_PANEL = (4 if AVX512 else 2) * LANES  # and columns
 LOG2_E = math.log2(math.e)
 
 
@@ -72,13 +72,13 @@ def multiply(
         for n in loop(0, depth):
             vectors = [right(n, column) for column in columns]
             for row_sums, word in zip(sums, left(n), strict=True):
-                spread = word.spread(LANES)
+                broadcast = word.broadcast(LANES)
                 for total, vector in zip(row_sums, vectors, strict=True):
                     if paired:
-                        pairs = (x.bits_as("bfloat", 2 * LANES) for x in (vector, spread))
+                        pairs = (x.bits_as("bfloat", 2 * LANES) for x in (vector, broadcast))
                         total.value = call("float", LANES, "llvm.x86.avx512bf16.dpbf16ps.512", total.value, *pairs)
                     else:
-                        total.value += vector * spread
+                        total.value += vector * broadcast
         for row, row_sums in enumerate(sums):
             for column, total in zip(columns, row_sums, strict=True):
                 take(row, column, total.value)
@@ -112,15 +112,15 @@ class Operands:
         row.write(column, weights.cast("fptrunc", "bfloat") if self.paired else weights)
 
     def by_channel(self) -> Array:
-        return scratch("float", self.padded // self.per_word, CHUNK)
+        return scratch("float", self.padded // self.per_word, KEY_TILE)
 
     def by_key(self) -> Array:
-        return scratch("float", CHUNK // self.per_word, round_up(self.size, LANES))
+        return scratch("float", KEY_TILE // self.per_word, round_up(self.size, LANES))
 
     def pack_by_channel(self, key: Callable[[Value], Array], packed: Array) -> None:
-        """For a product with queries."""
+        """Stores a tile of keys transposed, as (D, KEY_TILE), for a product with queries."""
         step = LANES * self.per_word
-        for first in loop(0, CHUNK, LANES):
+        for first in loop(0, KEY_TILE, LANES):
             keys = [key(first + n) for n in range(LANES)]
             for column in range(0, self.size, step):
                 square = [self._read(row, column, step).bits_as("float", LANES) for row in keys]
@@ -128,8 +128,8 @@ class Operands:
                     packed.at(column // self.per_word + n).write(first, vector)
 
     def pack_by_key(self, key: Callable[[Value], Array], packed: Array) -> None:
-        """For a product with weights."""
-        for n in loop(0, CHUNK // self.per_word):
+        """Stores a tile of keys or values as (KEY_TILE, D), for a product with weights."""
+        for n in loop(0, KEY_TILE // self.per_word):
             keys = [key(n * self.per_word + side) for side in range(self.per_word)]
             for column in self.columns:
                 sides = [self._read(row, column, LANES) for row in keys]

@@ -39,7 +39,7 @@ class Tiles:
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, d_out: Tensor, lse: Tensor, delta: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The tile's share of the gradients. `lse` and `delta` are (A, U, G, t), over all of each query's keys."""
+        """The tile's terms of dq, dk and dv. `lse` and `delta` are (A, U, G, t), over all of each query's keys."""
         q, k, v, d_out = (x.to(lse.dtype) for x in (q, k, v, d_out))
         # The floor keeps exp off its slow path for underflow; the mask then makes the zeros exact.
         weights = self._logits(q, k, None).sub_(lse[..., None]).clamp_(-80, 0).exp_()

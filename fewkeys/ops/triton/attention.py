@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..types import AttentionParams, Blocks, Partial, Span
-from .band import attend_band, walk_band
+from .band import attend_band, launch_band
 from .band_backward import attend_band_backward
 from .by_block import attend_by_block, attend_by_block_backward, fits_by_block
 from .by_query import attend_by_query, attend_by_query_backward
@@ -46,7 +46,7 @@ def attend_with_dots(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -
     out, lse = _empty_result(q)
     dots = lse.new_empty(*lse.shape, k.shape[2])
     with torch.cuda.device_of(q):
-        walk_band(q, k, v, params, out, lse, dots)
+        launch_band(q, k, v, params, out, lse, dots)
     return out, lse, dots
 
 

@@ -1,4 +1,4 @@
-"""Tile sizes, and how work is cut up to fill the device and to bound scratch memory."""
+"""Tile sizes, and how work is split to fill the device and to bound scratch memory."""
 
 import functools
 import itertools
@@ -25,7 +25,7 @@ class Device(NamedTuple):
 
     @property
     def is_hopper(self) -> bool:
-        """Or a later data-centre card: much shared memory, and a copy engine for tiles."""
+        """Or a later data-centre card: much shared memory, and the Tensor Memory Accelerator (TMA)."""
         return self.shared_memory > 200 * 1024
 
 
@@ -53,7 +53,7 @@ _HOPPER = {
     "by query backward": Tile(16, 32, 4, 2),
     "step": Tile(16, 64, 4, 3),
     "scores": Tile(128, 64, 4, 2),
-    "sift": Tile(128, 128, 8, 2),
+    "threshold": Tile(128, 128, 8, 2),
     "logits": Tile(64, 64, 4, 3),
     "layer scores": Tile(64, 128, 4, 2),
 }
@@ -103,12 +103,12 @@ def tile_for(kernel: str, q: Tensor) -> Tile:
 
 
 def splits_for(programs: int, steps: int, device: torch.device, waves: int = 2, most: int = 64) -> int:
-    """Into how many parts to cut each program's loop of `steps`, so that few programs still fill the device."""
+    """Into how many parts to split each program's loop of `steps`, so that few programs still fill the device."""
     return max(1, min(waves * device_of(device).processors // programs, steps // 4, most))
 
 
-def pieces(batch: int, length: int, bytes_per_query: int) -> Iterator[tuple[slice, slice]]:
-    """Rows and queries whose scratch fits: several whole rows, or part of one."""
+def query_chunks(batch: int, length: int, bytes_per_query: int) -> Iterator[tuple[slice, slice]]:
+    """Slices of rows and queries whose scratch memory fits: several whole rows, or part of one."""
     queries = max(SCRATCH_BYTES // bytes_per_query, 1)
     queries -= queries % 128 if queries > 128 else 0
     rows, queries = max(queries // length, 1), min(queries, length)
@@ -121,14 +121,14 @@ def strided(*tensors: Tensor) -> list[Any]:
     arguments: list[Any] = []
     for x in tensors:
         x = x if x.stride(3) == 1 and x.stride(2) < _MAX_TOKEN_STRIDE else x.contiguous()
-        (rows, heads, places, _), steps = x.shape, x.stride()
+        (rows, heads, length, _), steps = x.shape, x.stride()
         # The stride of a dimension of one is arbitrary, and would only cause compilations.
-        arguments += x, (steps[0] * (rows > 1), steps[1] * (heads > 1), steps[2] * (places > 1))
+        arguments += x, (steps[0] * (rows > 1), steps[1] * (heads > 1), steps[2] * (length > 1))
     return arguments
 
 
-def in_runs(length: int, *tensors: Tensor) -> list[Any]:
-    """Like `strided`, for tensors read in runs of `length` vectors: as descriptors if the copy engine takes them."""
+def tile_sources(length: int, *tensors: Tensor) -> list[Any]:
+    """Like `strided`, for tensors loaded in tiles of `length` vectors: as TMA descriptors where the GPU takes them."""
 
     def describable(x: Tensor) -> bool:
         aligned = all(stride > 0 and stride % 8 == 0 for stride in x.stride()[:3]) and x.data_ptr() % 16 == 0
@@ -161,4 +161,4 @@ def token_major(x: Tensor) -> Tensor:
 
 
 def head_sizes(q: Tensor) -> dict[str, int]:
-    return {"D": q.shape[3], "WIDE_D": padded(q.shape[3])}
+    return {"D": q.shape[3], "PADDED_D": padded(q.shape[3])}

@@ -12,42 +12,43 @@ from .launch import cdiv, head_sizes, token_major
 from .tile_math import load_vectors, store_vectors
 
 
-@triton.jit(do_not_specialize=["n_places"])
+@triton.jit(do_not_specialize=["n_vectors"])
 def _mix_kernel(
-    inputs: tl.tuple, weights_at: tl.tensor, out_at: tl.tensor, n_places: tl.tensor,
-    D: tl.constexpr, WIDE_D: tl.constexpr, ROWS: tl.constexpr,
+    inputs: tl.tuple, weights_at: tl.tensor, out_at: tl.tensor, n_vectors: tl.tensor,
+    D: tl.constexpr, PADDED_D: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    valid, out = places < n_places, tl.zeros([ROWS, WIDE_D], tl.float32)
+    """out (n_vectors, D) = the sum over n of weights[:, n] * inputs[n]."""
+    vector_ids = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    valid, out = vector_ids < n_vectors, tl.zeros([ROWS, PADDED_D], tl.float32)
     for n in tl.static_range(len(inputs)):
-        weight = tl.load(weights_at + places * len(inputs) + n, valid, other=0.0)
-        out += load_vectors(inputs[n] + places * D, valid, D, WIDE_D).to(tl.float32) * weight[:, None]
-    store_vectors(out_at + places * D, out, valid, D)
+        weight = tl.load(weights_at + vector_ids * len(inputs) + n, valid, other=0.0)
+        out += load_vectors(inputs[n] + vector_ids * D, valid, D, PADDED_D).to(tl.float32) * weight[:, None]
+    store_vectors(out_at + vector_ids * D, out, valid, D)
 
 
-@triton.jit(do_not_specialize=["n_places"])
+@triton.jit(do_not_specialize=["n_vectors"])
 def _dots_kernel(
     inputs: tl.tuple, grad_at: tl.tensor, dots_at: tl.tensor, weights_at: tl.tensor, scaled: tl.tuple,
-    n_places: tl.tensor,
-    D: tl.constexpr, WIDE_D: tl.constexpr, ROWS: tl.constexpr,
+    n_vectors: tl.tensor,
+    D: tl.constexpr, PADDED_D: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each input's dot product with the gradient and, given weights, the gradient under each of them."""
-    places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    valid = places < n_places
-    grad = load_vectors(grad_at + places * D, valid, D, WIDE_D).to(tl.float32)
+    """dots[:, n] = grad . inputs[n] for (n_vectors, D) tensors and, given weights, scaled[n] = weights[:, n] * grad."""
+    vector_ids = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    valid = vector_ids < n_vectors
+    grad = load_vectors(grad_at + vector_ids * D, valid, D, PADDED_D).to(tl.float32)
     for n in tl.static_range(len(inputs)):
-        vectors = load_vectors(inputs[n] + places * D, valid, D, WIDE_D).to(tl.float32)
-        tl.store(dots_at + places * len(inputs) + n, tl.sum(grad * vectors, 1), valid)
+        vectors = load_vectors(inputs[n] + vector_ids * D, valid, D, PADDED_D).to(tl.float32)
+        tl.store(dots_at + vector_ids * len(inputs) + n, tl.sum(grad * vectors, 1), valid)
         if weights_at is not None:
-            weight = tl.load(weights_at + places * len(inputs) + n, valid, other=0.0)
-            store_vectors(scaled[n] + places * D, grad * weight[:, None], valid, D)
+            weight = tl.load(weights_at + vector_ids * len(inputs) + n, valid, other=0.0)
+            store_vectors(scaled[n] + vector_ids * D, grad * weight[:, None], valid, D)
 
 
 def _launch(kernel: Any, like: Tensor, *arguments: object) -> None:
-    sizes, n_places = head_sizes(like), like.shape[:3].numel()
-    rows = 2048 // sizes["WIDE_D"]
+    sizes, n_vectors = head_sizes(like), like.shape[:3].numel()
+    rows = 2048 // sizes["PADDED_D"]
     with torch.cuda.device_of(like):
-        kernel[(cdiv(n_places, rows),)](*arguments, n_places, ROWS=rows, **sizes)
+        kernel[(cdiv(n_vectors, rows),)](*arguments, n_vectors, ROWS=rows, **sizes)
 
 
 def vector_dots(a: Tensor, b: Tensor) -> Tensor:

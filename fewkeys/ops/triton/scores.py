@@ -1,4 +1,4 @@
-"""Scores for a selection, and the maximum of each run of them."""
+"""Scores for a top-k, and the maximum of each segment of them."""
 
 import triton
 import triton.language as tl
@@ -6,21 +6,21 @@ from torch import Tensor
 
 from ..types import ScoringHeads, TopK
 from .band_tiles import load_span
-from .launch import Tile, bounds, cdiv, head_sizes, in_runs, power_of_two, splits_for, strided
-from .tile_math import FAR, LOG2E, NOTHING, hide_outside, load_run, load_vectors, product, share_of, vectors_at
+from .launch import Tile, bounds, cdiv, head_sizes, power_of_two, splits_for, strided, tile_sources
+from .tile_math import EMPTY_LSE, INT_MAX, LOG2E, load_tile, load_vectors, mask_outside, matmul, split_range, vectors_at
 
 
 @triton.jit
 def _logsumexp2(x: tl.tensor) -> tl.tensor:
     """(a, n, b) -> (a, b): log2 of the sum of 2 ** x."""
-    top = tl.maximum(tl.max(x, 1), NOTHING)
-    return top + tl.log2(tl.sum(tl.exp2(x - top[:, None, :]), 1))
+    row_max = tl.maximum(tl.max(x, 1), EMPTY_LSE)
+    return row_max + tl.log2(tl.sum(tl.exp2(x - row_max[:, None, :]), 1))
 
 
 @triton.jit
 def _logaddexp2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    top = tl.maximum(tl.maximum(a, b), NOTHING)
-    return top + tl.log2(tl.exp2(a - top) + tl.exp2(b - top))
+    row_max = tl.maximum(tl.maximum(a, b), EMPTY_LSE)
+    return row_max + tl.log2(tl.exp2(a - row_max) + tl.exp2(b - row_max))
 
 
 @triton.jit(do_not_specialize=["span_step", "seen_step", "offset_step", "length", "n_keys", "splits"])
@@ -30,86 +30,89 @@ def _score_kernel(
     seen_lo_at: tl.tensor, seen_hi_at: tl.tensor, seen_step: tl.tensor, offset_at: tl.tensor, offset_step: tl.tensor,
     scores_at: tl.tensor, maxima_at: tl.tensor, width: tl.tensor,
     scale: tl.tensor, length: tl.tensor, n_keys: tl.tensor, splits: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, WIDE_G: tl.constexpr, KV_PER_UNIT: tl.constexpr, QUERIES: tl.constexpr,
-    POOL: tl.constexpr, WIDE_POOL: tl.constexpr, RUN: tl.constexpr,
-    D: tl.constexpr, WIDE_D: tl.constexpr, KEYS: tl.constexpr, LOG: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, PADDED_G: tl.constexpr, KV_PER_SET: tl.constexpr, QUERIES: tl.constexpr,
+    POOL: tl.constexpr, PADDED_POOL: tl.constexpr, SEGMENT: tl.constexpr,
+    D: tl.constexpr, PADDED_D: tl.constexpr, KEYS: tl.constexpr, LOG: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each head's dot products, or, given `lse_at`, a unit's summed probabilities.
+    """Stores scores (B, lists, T, width) for QUERIES queries, and the maximum of each SEGMENT of them.
 
-    Given a span `seen`, the scorers see only that, and add to scores that are already there. Tiles are keys by
-    (head, query), because summing over heads then stays within a thread.
+    A score is one head's dot product with a key. Given `lse_at`, it is the softmax probability summed over a head set
+    and POOL keys, or with LOG, the log2 of that. Given a span `seen`, the heads see only that, and add to the scores
+    that are there. Tiles are keys by (head, query), because summing over heads then stays within a thread.
     """
-    UNITS: tl.constexpr = H // (G * KV_PER_UNIT)
-    STEP: tl.constexpr = KEYS // WIDE_POOL
-    ZERO: tl.constexpr = NOTHING if LOG else 0.0
+    HEAD_SETS: tl.constexpr = H // (G * KV_PER_SET)
+    STEP: tl.constexpr = KEYS // PADDED_POOL
+    ZERO: tl.constexpr = EMPTY_LSE if LOG else 0.0
     n_tiles = tl.cdiv(length, QUERIES)
     split, program = tl.program_id(0) % splits, tl.program_id(0) // splits
-    tile, row, unit = n_tiles - 1 - program % n_tiles, program // n_tiles // UNITS, program // n_tiles % UNITS
-    columns = tl.arange(0, WIDE_G * QUERIES)
-    member, query = columns // QUERIES, tile * QUERIES + columns % QUERIES
-    valid, first_head = (member < G) & (query < length), unit * KV_PER_UNIT * G
-    places = (row.to(tl.int64) * length + query) * H + first_head + member
-    scorers = vectors_at(q_at, q_strides, row, first_head + member, query)
+    tile = n_tiles - 1 - program % n_tiles
+    row = program // n_tiles // HEAD_SETS
+    head_set = program // n_tiles % HEAD_SETS
+    columns = tl.arange(0, PADDED_G * QUERIES)
+    group_head, query = columns // QUERIES, tile * QUERIES + columns % QUERIES
+    valid, first_head = (group_head < G) & (query < length), head_set * KV_PER_SET * G
+    vector_ids = (row.to(tl.int64) * length + query) * H + first_head + group_head
+    q_vectors = vectors_at(q_at, q_strides, row, first_head + group_head, query)
     if lse_at is None:
         scored, exists = query, valid
-        out_rows = (row.to(tl.int64) * H + first_head + member) * length + query
+        out_rows = (row.to(tl.int64) * H + first_head + group_head) * length + query
     else:
         scored = tile * QUERIES + tl.arange(0, QUERIES)
         exists = scored < length
-        out_rows = (row.to(tl.int64) * UNITS + unit) * length + scored
+        out_rows = (row.to(tl.int64) * HEAD_SETS + head_set) * length + scored
     lo, hi = load_span(lo_at, hi_at, span_step, row, scored, exists)
-    start, stop = tl.min(tl.where(hi > lo, lo, FAR // 2)), tl.max(tl.where(hi > lo, hi, 0))
+    start, stop = tl.min(tl.where(hi > lo, lo, INT_MAX // 2)), tl.max(tl.where(hi > lo, hi, 0))
     out_rows = tl.multiple_of(out_rows * width - lo // STEP * STEP, STEP)
     offset = 0
     if offset_at is not None:
         offset = tl.load(offset_at + row * offset_step).to(tl.int32)
     if seen_lo_at is not None:
         seen_lo, seen_hi = load_span(seen_lo_at, seen_hi_at, seen_step, row, query, valid)
-        start = tl.maximum(start, (tl.min(tl.where(seen_hi > seen_lo, seen_lo, FAR // 2)) + offset) // POOL)
-    start, stop = share_of(start // STEP * STEP, stop, split, splits, STEP)
-    if KV_PER_UNIT == 1:
-        q = load_vectors(scorers, valid, D, WIDE_D)
+        start = tl.maximum(start, (tl.min(tl.where(seen_hi > seen_lo, seen_lo, INT_MAX // 2)) + offset) // POOL)
+    start, stop = split_range(start // STEP * STEP, stop, split, splits, STEP)
+    if KV_PER_SET == 1:
+        q = load_vectors(q_vectors, valid, D, PADDED_D)
         if lse_at is not None:
-            lse = tl.load(lse_at + places, valid, other=-NOTHING) * LOG2E
+            lse = tl.load(lse_at + vector_ids, valid, other=-EMPTY_LSE) * LOG2E
 
     for first in range(start, stop, STEP):
-        first_key, within = first * POOL - offset, tl.arange(0, KEYS) % WIDE_POOL
-        keys = first_key + tl.arange(0, KEYS) // WIDE_POOL * POOL + within
+        first_key, within = first * POOL - offset, tl.arange(0, KEYS) % PADDED_POOL
+        keys = first_key + tl.arange(0, KEYS) // PADDED_POOL * POOL + within
         stored = (within < POOL) & (keys >= 0) & (keys < n_keys)
         scores = tl.full([KEYS, scored.shape[0]], ZERO, tl.float32)
-        for n in range(KV_PER_UNIT):
-            kv_head = unit * KV_PER_UNIT + n
-            if KV_PER_UNIT > 1:
-                lse = tl.load(lse_at + n * G + places, valid, other=-NOTHING) * LOG2E
+        for n in range(KV_PER_SET):
+            kv_head = head_set * KV_PER_SET + n
+            if KV_PER_SET > 1:
+                lse = tl.load(lse_at + n * G + vector_ids, valid, other=-EMPTY_LSE) * LOG2E
             if dots_at is not None:
-                at = dots_at + (places + n * G)[None, :] * n_keys + keys[:, None]
+                at = dots_at + (vector_ids + n * G)[None, :] * n_keys + keys[:, None]
                 dots = tl.load(at, stored[:, None] & valid[None, :], other=0.0)
             else:
-                if KV_PER_UNIT > 1:
-                    q = load_vectors(scorers + tl.cast(n * G, tl.int64) * q_strides[1], valid, D, WIDE_D)
-                if POOL == WIDE_POOL:
-                    k = load_run(k_at, k_strides, row, kv_head, first_key, stored, D, WIDE_D)
+                if KV_PER_SET > 1:
+                    q = load_vectors(q_vectors + tl.cast(n * G, tl.int64) * q_strides[1], valid, D, PADDED_D)
+                if POOL == PADDED_POOL:
+                    k = load_tile(k_at, k_strides, row, kv_head, first_key, stored, D, PADDED_D)
                 else:
-                    k = load_vectors(vectors_at(k_at, k_strides, row, kv_head, keys), stored, D, WIDE_D)
-                dots = product(k, tl.trans(q))
+                    k = load_vectors(vectors_at(k_at, k_strides, row, kv_head, keys), stored, D, PADDED_D)
+                dots = matmul(k, tl.trans(q))
             if lse_at is None:
                 scores = dots
             else:
                 if seen_lo_at is not None:
-                    dots = hide_outside(dots, keys[:, None], seen_lo[None, :], seen_hi[None, :])
+                    dots = mask_outside(dots, keys[:, None], seen_lo[None, :], seen_hi[None, :])
                 exponents = dots * (scale * LOG2E) - lse[None, :]
                 if LOG:
-                    scores = _logaddexp2(scores, _logsumexp2(tl.reshape(exponents, [KEYS, WIDE_G, QUERIES])))
+                    scores = _logaddexp2(scores, _logsumexp2(tl.reshape(exponents, [KEYS, PADDED_G, QUERIES])))
                 else:
-                    scores += tl.sum(tl.reshape(tl.exp2(exponents), [KEYS, WIDE_G, QUERIES]), 1)
-        if POOL != WIDE_POOL:
+                    scores += tl.sum(tl.reshape(tl.exp2(exponents), [KEYS, PADDED_G, QUERIES]), 1)
+        if POOL != PADDED_POOL:
             scores = tl.where(stored[:, None], scores, ZERO)
         if POOL == 1:
             pooled = scores
         elif LOG:
-            pooled = _logsumexp2(tl.reshape(scores, [STEP, WIDE_POOL, QUERIES]))
+            pooled = _logsumexp2(tl.reshape(scores, [STEP, PADDED_POOL, QUERIES]))
         else:
-            pooled = tl.sum(tl.reshape(scores, [STEP, WIDE_POOL, QUERIES]), 1)
+            pooled = tl.sum(tl.reshape(scores, [STEP, PADDED_POOL, QUERIES]), 1)
         candidates = tl.multiple_of(first, STEP) + tl.arange(0, STEP)[:, None]
         wanted = ((first + STEP > lo) & (first < hi) & (hi > lo))[None, :]
         if seen_lo_at is not None:
@@ -118,10 +121,10 @@ def _score_kernel(
             tl.debug_barrier()  # several warps may load a score, and one of them stores it
         tl.store(scores_at + out_rows[None, :] + candidates, pooled, wanted)
         if maxima_at is not None:
-            pooled = hide_outside(pooled, candidates, lo[None, :], hi[None, :])
-            maxima = tl.max(tl.reshape(pooled, [STEP // RUN, RUN, scored.shape[0]]), 1)
-            runs = first // RUN + tl.arange(0, STEP // RUN)[:, None]
-            tl.store(maxima_at + (out_rows // RUN)[None, :] + runs, maxima, wanted)
+            pooled = mask_outside(pooled, candidates, lo[None, :], hi[None, :])
+            maxima = tl.max(tl.reshape(pooled, [STEP // SEGMENT, SEGMENT, scored.shape[0]]), 1)
+            segments = first // SEGMENT + tl.arange(0, STEP // SEGMENT)[:, None]
+            tl.store(maxima_at + (out_rows // SEGMENT)[None, :] + segments, maxima, wanted)
 
 
 def score(
@@ -138,21 +141,21 @@ def score(
     """Fills, or adds to, `scores` (B, lists, T, width). The scorer's log-sum-exp, and any `dots`, are token-major."""
     q, k, span, offset, lse, _ = scorer
     batch, heads, length, _ = q.shape
-    group, units, wide_pool = heads // k.shape[1], topk.lists or k.shape[1], power_of_two(topk.pool)
-    wide_group = power_of_two(group)
-    queries = min(max(tile.rows // wide_group, 1), power_of_two(length))
+    group, head_sets, padded_pool = heads // k.shape[1], topk.lists or k.shape[1], power_of_two(topk.pool)
+    padded_group = power_of_two(group)
+    queries = min(max(tile.rows // padded_group, 1), power_of_two(length))
     if dots is None:
-        queries = max(queries, cdiv(16, wide_group))
-    programs = batch * units * cdiv(length, queries)
-    splits = splits_for(programs, scores.shape[3] * wide_pool // tile.keys, q.device, waves=8, most=1024)
-    keys = in_runs(tile.keys, k) if length > 1 and wide_pool == topk.pool else strided(k)
+        queries = max(queries, cdiv(16, padded_group))
+    programs = batch * head_sets * cdiv(length, queries)
+    splits = splits_for(programs, scores.shape[3] * padded_pool // tile.keys, q.device, waves=8, most=1024)
+    keys = tile_sources(tile.keys, k) if length > 1 and padded_pool == topk.pool else strided(k)
     _score_kernel[(programs * splits,)](
         *(*strided(q), *keys, lse, dots, *bounds(topk.candidates), *(bounds(span) if adds else (None, None, 0))),
         *(offset, int(offset is not None and len(offset) > 1), scores, maxima, scores.shape[3]),
         *(scale, length, k.shape[2], splits),
-        **{"H": heads, "G": group, "WIDE_G": wide_group, "KV_PER_UNIT": k.shape[1] // units, "QUERIES": queries},
-        **{"POOL": topk.pool, "WIDE_POOL": wide_pool, "KEYS": tile.keys, "LOG": log, **head_sizes(q)},
-        RUN=1 if maxima is None else scores.shape[3] // maxima.shape[3],
+        **{"H": heads, "G": group, "PADDED_G": padded_group, "KV_PER_SET": k.shape[1] // head_sets, "QUERIES": queries},
+        **{"POOL": topk.pool, "PADDED_POOL": padded_pool, "KEYS": tile.keys, "LOG": log, **head_sizes(q)},
+        SEGMENT=1 if maxima is None else scores.shape[3] // maxima.shape[3],
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -35,7 +35,7 @@ def picks(backend, dtype, lists, count):
 
 @pytest.mark.parametrize("n_threads", [1, 3])
 @pytest.mark.parametrize("call", ["causal", "skip 3", "blocks of 16", "tokens by head"])
-def test_many_runs_match_eager_on_any_number_of_threads(call, n_threads, threads):
+def test_many_tiles_match_eager_on_any_number_of_threads(call, n_threads, threads):
     expected = results("eager", CALLS[call], LONG, torch.float64, "cpu")
     threads(n_threads)
     first, second = (results("llvm", CALLS[call], LONG, torch.float32, "cpu") for _ in range(2))
@@ -103,7 +103,7 @@ def test_a_forked_worker_runs_and_compiles(threads):
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use AVX2 here")
 def test_avx2():
-    tests = "llvm and (continued or ragged or bfloat16 and 3-80) and not test_llvm"
+    tests = "llvm and (continued or ragged or bfloat16 and 3-80 or underflow and prefill) and not test_cpu_kernels"
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", tests, Path(__file__).parent],
         env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"},

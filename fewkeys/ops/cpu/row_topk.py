@@ -1,59 +1,59 @@
-"""The places of a row's highest scores, found by counting rather than sorting."""
+"""Top-k of one row of scores, by bisection on the k-th highest rather than by sorting."""
 
 from ..types import MIN_PROBABILITY
 from .language import Value, Variable, call, constant, integers, loop, maximum, repeat, when, where
-from .launch import LANES, WIDE
+from .launch import AVX512, LANES
 from .memory import Array, scratch
 from .tile_math import round_up
 
 _LOWEST = -(2**31)
 
 
-def _ranks(scores: Array, index: Value, lanes: int) -> Value:
-    """Integers in the order of the scores. NaN has a place among them too, so every search ends."""
+def _ordered_bits(scores: Array, index: Value, lanes: int) -> Value:
+    """Ranks: integers in the order of the scores. NaN has a place among them too, so every search ends."""
     bits = scores.read(index, lanes).bits_as("i32")
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-def _count_from(ranks: Array, length: Value, bar: Value) -> Value:
-    total, bars = Variable(0), bar.cast("trunc", "i32").spread(LANES)
+def _count_from(ranks: Array, length: Value, threshold: Value) -> Value:
+    total, thresholds = Variable(0), threshold.cast("trunc", "i32").broadcast(LANES)
     for n in loop(0, length, LANES):
-        total.value += (ranks.read(n, LANES) >= bars).count()
+        total.value += (ranks.read(n, LANES) >= thresholds).count()
     return total.value
 
 
-def _cut(ranks: Array, length: Value, count: Value) -> Value:
-    """A bar that exactly `count` ranks reach, or where ties rule that out, the highest that more reach."""
-    bar, step = Variable(_LOWEST), Variable(2**31)
+def _find_threshold(ranks: Array, length: Value, count: Value) -> Value:
+    """A rank that exactly `count` entries reach, or where ties rule that out, the highest that more reach."""
+    threshold, step = Variable(_LOWEST), Variable(2**31)
     with repeat(lambda: step.value > 0):
-        reached = _count_from(ranks, length, bar.value + step.value)
-        bar.value += where(reached >= count, step.value, 0)
+        reached = _count_from(ranks, length, threshold.value + step.value)
+        threshold.value += where(reached >= count, step.value, 0)
         step.value = where(reached.equals(count), 0, step.value >> 1)
-    return bar.value
+    return threshold.value
 
 
-class Top:
+class RowTopK:
     def __init__(self, n_scores: Value, count: Value) -> None:
         self.count, self.n_groups = count, round_up(count * 2, LANES)
         self.n_shortlisted = Variable(0)
-        self.ranks, self.places = (scratch("i32", maximum(n_scores, self.n_groups) + 2 * LANES) for _ in range(2))
+        self.ranks, self.positions = (scratch("i32", maximum(n_scores, self.n_groups) + 2 * LANES) for _ in range(2))
 
     def write(self, scores: Array, lo: Value, hi: Value, picks: Array) -> None:
-        """Picks among scores[lo:hi], in rising order of place, with ties to the earlier. Spoils the scores after hi."""
+        """Picks among scores[lo:hi], by rising position, with ties to the earlier. Overwrites the scores after hi."""
         with when(hi - lo <= self.count):
             for n in loop(0, self.count):
                 picks[n] = where(lo + n < hi, lo + n, -1)
         with when(hi - lo > self.count):
             scores.write(hi, constant(-1, "i32", LANES))  # the bits of the lowest rank
             length = self.n_shortlisted.value = self._shortlist(scores, lo, hi)
-            bar = _cut(self.ranks, length, self.count)
-            n_above = where(bar < 2**31 - 1, _count_from(self.ranks, length, bar + 1), 0)
+            threshold = _find_threshold(self.ranks, length, self.count)
+            n_above = where(threshold < 2**31 - 1, _count_from(self.ranks, length, threshold + 1), 0)
             ties, seen, taken = Variable(self.count - n_above), Variable(0), Variable(0)
             with repeat(lambda: taken.value < self.count):
                 rank = self.ranks[seen.value]
-                tied = rank.equals(bar) & (ties.value > 0)
-                picks[taken.value] = self.places[seen.value]
-                taken.value += ((rank > bar) | tied).count()
+                tied = rank.equals(threshold) & (ties.value > 0)
+                picks[taken.value] = self.positions[seen.value]
+                taken.value += ((rank > threshold) | tied).count()
                 ties.value -= tied.count()
                 seen.value += 1
 
@@ -69,16 +69,18 @@ class Top:
             self.ranks.write(n, lowest)
         group = Variable(0)
         for n in loop(lo, hi, LANES):
-            self.ranks.write(group.value, maximum(self.ranks.read(group.value, LANES), _ranks(scores, n, LANES)))
+            self.ranks.write(group.value, maximum(self.ranks.read(group.value, LANES), _ordered_bits(scores, n, LANES)))
             group.value = where(group.value + LANES < self.n_groups, group.value + LANES, 0)
-        bars, length = _cut(self.ranks, self.n_groups, self.count).cast("trunc", "i32").spread(LANES), Variable(0)
+        thresholds = _find_threshold(self.ranks, self.n_groups, self.count).cast("trunc", "i32").broadcast(LANES)
+        length = Variable(0)
         for n in loop(lo, hi, LANES):
-            kept = _ranks(scores, n, LANES) >= bars
-            with when(constant(1, "i1") if WIDE else kept.count() > 0):  # only AVX-512 compresses in one instruction
-                places, end = integers(range(LANES)) + n.cast("trunc", "i32"), self.places.at(length.value).pointer
-                call("void", 0, f"llvm.masked.compressstore.v{LANES}i32", places, end, kept)
+            kept = _ordered_bits(scores, n, LANES) >= thresholds
+            with when(constant(1, "i1") if AVX512 else kept.count() > 0):  # only AVX-512 compresses in one instruction
+                positions = integers(range(LANES)) + n.cast("trunc", "i32")
+                end = self.positions.at(length.value).pointer
+                call("void", 0, f"llvm.masked.compressstore.v{LANES}i32", positions, end, kept)
                 length.value += kept.count()
         for n in loop(0, length.value):
-            self.ranks[n] = _ranks(scores, self.places[n], 0)
+            self.ranks[n] = _ordered_bits(scores, self.positions[n], 0)
         self.ranks.write(length.value, lowest)
         return length.value
