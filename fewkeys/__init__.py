@@ -3,6 +3,8 @@
 Importing the package registers the four `attn_implementation` names and the Auto classes.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from .cache.growing_memory import GrowingMemoryCache
 from .cache.memory_sparse import IndexCache
 from .cache.mosrah import MoSRAHCache
@@ -21,6 +23,9 @@ from .modeling.memory_sparse import MemorySparseAttention, MemorySparseForCausal
 from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
 from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
 from .registration import register
+
+if TYPE_CHECKING:
+    from .training.run import train
 
 __all__ = [
     "BottleneckedEnsembleAttention",
@@ -48,6 +53,16 @@ __all__ = [
     "evaluate",
     "log_routing",
     "lora_config",
+    "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "train":
+        raise AttributeError(f"module 'fewkeys' has no attribute {name!r}")
+    from .training.run import train  # Trainer and datasets take seconds to import
+
+    return train
+
 
 register()

@@ -1,27 +1,22 @@
 """The `fewkeys` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
 
-import argparse
 import difflib
 import io
 import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 import torch
 from safetensors import SafetensorError
 from transformers.utils import logging
 
+from ..utils.disk import explain_full_disk
 from . import convert, evaluate, generate, train
+from .parser import Parser
 
 _COMMANDS = {"generate": generate, "convert": convert, "train": train, "evaluate": evaluate}
 # What a wrong path, name, setting, size or install raises. Anything else is a bug, and keeps its traceback.
 _MISTAKES = (ValueError, OSError, ImportError, NotImplementedError, SafetensorError, torch.OutOfMemoryError)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
 
 
 def _hyphenated(word: str) -> str:
@@ -33,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] != ["generate"]:  # whose prompt may look like a flag
         words = list(map(_hyphenated, words))
-    parser = _Parser(prog="fewkeys", description="Sparse attention for Hugging Face causal language models.")
+    parser = Parser(prog="fewkeys", description="Sparse attention for Hugging Face causal language models.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
@@ -49,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the locale cannot
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        with explain_full_disk("the Hub's cache or a temporary folder", "or move them with HF_HOME and TMPDIR"):
+            _COMMANDS[arguments.command].run(arguments)
     except _MISTAKES as mistake:
         subparser.error(str(mistake))
     except KeyboardInterrupt:

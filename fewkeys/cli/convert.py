@@ -11,6 +11,7 @@ from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config
 from ..data.files import read_texts
 from ..integrations.hub.output import Output
+from ..utils.disk import explain_full_cache, explain_full_disk
 from .loading import Checkpoint
 from .messages import note, say_saved
 from .options import add_data_arguments, add_model_arguments, add_output_arguments, count, hub_options
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type=count, metavar="N", help="tokens in each passage of --data")
     parser.add_argument("--steps", type=int, metavar="N", help="of distillation, for growing_memory and mosrah")
     parser.add_argument(
-        "--cache-saving", type=float, metavar="SHARE", help="layers that borrow keys and values, for growing_memory"
+        "--cache-saving", type=float, metavar="SHARE", help="the share of KV-sharing layers, for growing_memory"
     )
 
 
@@ -37,7 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = _tokenizer(arguments, checkpoint)
     options: dict[str, Any] = {name: value for name in _FITTING if (value := getattr(arguments, name)) is not None}
     if arguments.data:
-        texts = read_texts(arguments.data, arguments.column, arguments.split)
+        with explain_full_cache():
+            texts = read_texts(arguments.data, arguments.column, arguments.split)
         options |= {"data": texts, "tokenizer": tokenizer, "device": checkpoint.device}
     output.check_repository()
 
@@ -48,7 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
         logging.get_logger("transformers").removeFilter(_is_no_report)
     if report := getattr(model, "conversion_report", None):
         print(report, flush=True)
-    say_saved(model, output.folder, output.save(model, tokenizer))
+    with explain_full_disk(output.folder, "or choose another --output"):
+        commit_url = output.save(model, tokenizer)
+    say_saved(model, output.folder, commit_url)
 
 
 def _is_no_report(record: Any) -> bool:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from ..data.files import read_texts
 from ..evaluation.api import checked_request, evaluate
+from ..integrations.hub.folder import replacing
 from ..integrations.hub.output import Output
 from ..registration import MODELS
+from ..utils.disk import explain_full_cache, explain_full_disk
 from ..utils.loading import config_of, load_tokenizer
 from .loading import default_dtype
 from .messages import note
@@ -21,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--attention",
         choices=list(MODELS),
         nargs="+",
-        action="extend",
         default=[],
-        help="default: nsa and memory_sparse, unless CONVERTED is given",
+        help="default: nsa and memory_sparse, unless CONVERTED is given or MODEL has a budget",
     )
     add_data_arguments(parser)
     parser.add_argument(
@@ -45,10 +46,12 @@ def run(arguments: argparse.Namespace) -> None:
     models = [*arguments.attention, *map(_not_a_mechanism, converted)]
     checked_request(config, models, arguments.length, fields)  # before the data, which may take long to fetch
     tokenizer = load_tokenizer(arguments.tokenizer or source)
+    with explain_full_cache():
+        texts = read_texts(arguments.data, arguments.column, arguments.split)
     report = evaluate(
         source,
         *models,
-        data=read_texts(arguments.data, arguments.column, arguments.split),
+        data=texts,
         tokenizer=tokenizer,
         lengths=arguments.length,
         n_facts=arguments.facts,
@@ -60,7 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(report, flush=True)
     if len(report.rows) == 1:
         note(f"To compare {source} with its dense source, name that first: fewkeys evaluate SOURCE {source} ...")
-    report.save(output)
+    with explain_full_disk(output, "or choose another --output"), replacing(output) as new:
+        report.save(new)
     note(f"Wrote results.json, perplexity.png and retrieval.png to {output}.")
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
-from ..conversion import obstacle_to_conversion
 from ..data.tokens import check_vocabulary
 from ..evaluation.timing import Timing, time_generation
 from .loading import Checkpoint
 from .messages import note
 from .options import add_model_arguments, count, file_text
+from .prompt import tokenize_prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt", metavar="TEXT", help="the text to continue")
     prompt.add_argument("--prompt-file", dest="prompt", type=file_text, metavar="FILE", help="the same, from UTF-8")
     parser.add_argument("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
-    parser.add_argument("--max-prompt-tokens", type=count, metavar="N", help="default: as many as fit the model")
+    parser.add_argument("--max-prompt-tokens", type=count, metavar="N", help="cut a longer prompt to this")
     parser.add_argument(
-        "--keep", choices=["first", "last"], default="first", help="which tokens of a longer prompt; default: first"
+        "--keep",
+        choices=["first", "last"],
+        help="cut a prompt that doesn't fit, and keep these tokens; default with --max-prompt-tokens: first",
     )
     # Greedy decoding sends small models into loops, whatever their attention.
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy; default: %(default)s")
@@ -35,11 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     checkpoint = Checkpoint(arguments)
     own_options = {"dense_prompt": True} if arguments.dense_prompt else {}
-    if own_options and checkpoint.is_stock and obstacle_to_conversion(checkpoint.config):
+    if own_options and checkpoint.is_stock and not checkpoint.converts:
         raise ValueError("--dense-prompt needs a model that `fewkeys convert` takes. Leave it out.")
     tokenizer = checkpoint.tokenizer()
     options = _sampling(arguments.temperature)
-    prompt, extent = _prompt_tokens(arguments, tokenizer, checkpoint.config.get_text_config())
+    prompt, extent = _prompt_tokens(arguments, tokenizer, checkpoint)
 
     model = checkpoint.sparse_model()
     note(f"Reading {extent} with {checkpoint.mechanism} ({type(model).__name__}, {model.dtype}, {model.device}).")
@@ -66,11 +68,12 @@ def _sampling(temperature: float) -> dict[str, Any]:
 
 
 def _prompt_tokens(
-    arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, config: Any
+    arguments: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, checkpoint: Checkpoint
 ) -> tuple[Tensor, str]:
-    """The tokens (1, T) that fit, and words for how much of the prompt they are."""
+    """The tokens (1, T) to read, and words for how much of the prompt they are."""
     limit, reason = arguments.max_prompt_tokens, "--max-prompt-tokens"
-    if positions := getattr(config, "max_position_embeddings", None):
+    may_cut, keep = bool(limit or arguments.keep), arguments.keep or "first"
+    if positions := checkpoint.positions():
         room = positions - arguments.max_new_tokens
         fit = f"the model has {positions:,} positions, and --max-new-tokens takes {arguments.max_new_tokens:,}"
         if room < (limit or 1):
@@ -79,16 +82,21 @@ def _prompt_tokens(
             limit, reason = room, fit
     if not arguments.prompt:
         raise ValueError("The prompt is empty.")
-    tokens = tokenizer(arguments.prompt, verbose=False).input_ids
-    extent = f"all {len(tokens):,} tokens"
-    if limit and len(tokens) > limit:
-        extent = f"only the {arguments.keep} {limit:,} of {len(tokens):,} tokens ({reason})"
-        tokenizer.truncation_side = "right" if arguments.keep == "first" else "left"  # either way, BOS stays
-        tokens = tokenizer(arguments.prompt, truncation=True, max_length=limit).input_ids
-    if not tokens:
+    prompt = tokenize_prompt(tokenizer, arguments.prompt, limit, keep)
+    is_cut = prompt.n_tokens > len(prompt.tokens)
+    total = f"{'about ' * prompt.is_estimate}{prompt.n_tokens:,} tokens"
+    if is_cut and not may_cut:
+        longer = " --set max_position_embeddings=N raises the model's limit." * checkpoint.converts
+        raise ValueError(
+            f"The prompt has {total}, but only {limit:,} fit: {reason}. Shorten it, or have it cut with --keep first, "
+            f"--keep last or --max-prompt-tokens N.{longer}"
+        )
+    if not prompt.tokens:
         raise ValueError("The tokenizer gives this prompt no tokens. Check --tokenizer.")
-    check_vocabulary(max(tokens), config)
-    return torch.tensor([tokens]), extent
+    check_vocabulary(max(prompt.tokens), checkpoint.config)
+    return torch.tensor(
+        [prompt.tokens]
+    ), f"only the {keep} {limit:,} of {total} ({reason})" if is_cut else f"all {total}"
 
 
 def _table(timings: dict[str, Timing]) -> str:

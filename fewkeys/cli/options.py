@@ -11,6 +11,7 @@ import torch
 
 from ..registration import MODELS
 from ..utils.devices import checked_device
+from .parser import Merge
 
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -27,14 +28,14 @@ def add_model_arguments(
         parser.add_argument("model", metavar="MODEL", nargs="?", help="a Hub id or a folder; default: a new model")
     if one_mechanism:
         parser.add_argument(
-            "--attention", choices=list(MODELS), help="default: a saved fewkeys model's own, otherwise nsa"
+            "--attention", choices=list(MODELS), help="default: that of a saved model or budget, otherwise nsa"
         )
     parser.add_argument(
         "--set",
         dest="fields",
         type=field,
-        action="append",
-        default=[],
+        action=Merge,
+        default={},
         metavar="NAME=VALUE",
         help="a config field, such as nsa_select_topk=192; may be repeated",
     )
@@ -52,12 +53,13 @@ def add_data_arguments(parser: argparse.ArgumentParser, required: bool = True) -
     parser.add_argument(
         "--data",
         nargs="+",
-        action="extend",
         required=required,
         metavar="SOURCE",
         help="text files, folders, JSON Lines, CSV, TSV, Parquet, or a Hub dataset as owner/name[:subset]",
     )
-    parser.add_argument("--column", metavar="NAME", help="where a table has its text; default: text")
+    parser.add_argument(
+        "--column", action="append", metavar="NAME", help="where a table has its text; may be repeated; default: text"
+    )
     parser.add_argument("--split", metavar="NAME", help="of a Hub dataset; default: train")
 
 
@@ -116,15 +118,15 @@ def count(text: str) -> int:
     return int(text)
 
 
-def field(text: str) -> tuple[str, Any]:
+def field(text: str) -> dict[str, Any]:
     """NAME=VALUE, where the value is JSON, Python's spelling of a constant, or else plain text."""
     name, equals, value = text.partition("=")
     if not name or not equals:
         raise argparse.ArgumentTypeError(f"must look like NAME=VALUE, but is {text!r}")
     try:
-        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        return {name: json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))}
     except json.JSONDecodeError:
-        return name, value
+        return {name: value}
 
 
 def device(text: str) -> torch.device:

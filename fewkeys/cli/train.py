@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import json
 import math
 from typing import Any
 
 from .messages import note, say_saved
 from .options import add_data_arguments, add_model_arguments, add_output_arguments, count, hub_options
+from .parser import Flag
 
 _PASSED_ON = ("data", "tokenizer", "column", "split", "eval_data", "eval_split", "held_out", "length", "dtype")
 _USUAL = {
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="tokens in each row; default: 2,048, doubled until it exceeds the budget",
     )
     parser.add_argument("--held-out", type=_count_or_zero, metavar="ROWS", help="default: 2%% of them, from 1 to 64")
-    parser.add_argument("--eval-data", nargs="+", action="extend", metavar="SOURCE", help="instead of held-out rows")
+    parser.add_argument("--eval-data", nargs="+", metavar="SOURCE", help="instead of held-out rows")
     parser.add_argument("--eval-split", metavar="NAME", help="the same, from a Hub dataset's split")
     parser.add_argument("--teacher", metavar="MODEL", help="a model to distil, with the same vocabulary")
     parser.add_argument("--teacher-weight", type=float, metavar="W", help="its share of the loss; default: 0.5")
@@ -54,17 +56,24 @@ def _add_trainer_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Trainer", "Every argument of transformers' TrainingArguments, such as:")
     taken = {flag for action in parser._actions for flag in action.option_strings}
     for action in HfArgumentParser(TrainingArguments, add_help=False)._actions:
-        if taken.isdisjoint(action.option_strings):
-            action.option_strings = action.option_strings[-1:]  # with hyphens. The parser reads underscores as those.
-            action.option_strings += ["--lr"] * (action.dest == "learning_rate")
-            action.default = argparse.SUPPRESS  # so that ours apply
-            action.help, action.metavar = (
-                _USUAL.get(action.dest, argparse.SUPPRESS),
-                "N" if action.dest in _USUAL else None,
-            )
-            if action.type is string_to_bool:
-                action.nargs, action.const = "?", True
-            group._add_action(action)
+        if not taken.isdisjoint(action.option_strings):
+            continue
+        kind: dict[str, Any] = {"type": action.type, "nargs": action.nargs, "choices": action.choices}
+        if action.type is string_to_bool:
+            kind |= {"nargs": "?", "const": True}
+        elif getattr(action.type, "__name__", None) == "dict":  # which cannot read a string
+            kind["type"] = json.loads
+        elif action.nargs == 0:
+            kind = {"action": Flag, "nargs": 0, "const": action.const}
+        group.add_argument(
+            action.option_strings[-1],  # with hyphens. The parser reads underscores as those.
+            *["--lr"] * (action.dest == "learning_rate"),
+            dest=action.dest,
+            default=argparse.SUPPRESS,  # so that ours apply
+            help=_USUAL.get(action.dest, argparse.SUPPRESS),
+            metavar="N",
+            **kind,
+        )
 
 
 def _count_or_zero(text: str) -> int:
@@ -79,7 +88,10 @@ def run(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
     options: dict[str, Any] = {x.name: given[x.name] for x in dataclasses.fields(TrainingArguments) if x.name in given}
     options |= {name: given[name] for name in (*_PASSED_ON, "teacher", "teacher_weight")} | hub_options(arguments)
-    if arguments.device.type == "cpu":
+    is_cpu = arguments.device.type == "cpu"
+    if "device" in arguments.given and options.get("use_cpu", is_cpu) != is_cpu:
+        raise ValueError("--device and --use-cpu contradict each other. Give one.")
+    if is_cpu:
         options["use_cpu"] = True
     elif arguments.device.index:
         raise ValueError("Trainer takes the first device that it sees. Choose one with CUDA_VISIBLE_DEVICES.")
@@ -88,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.model,
             arguments.output,
             mechanism=arguments.attention,
-            fields=dict(arguments.fields),
+            fields=arguments.fields,
             resume_from_checkpoint=arguments.resume,
             **options,
         )

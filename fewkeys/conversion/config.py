@@ -50,6 +50,21 @@ def obstacle_to_conversion(source: PreTrainedConfig) -> str | None:
     return None
 
 
+def saved_mechanism(config: PreTrainedConfig) -> str | None:
+    """A fewkeys model's mechanism, or the one whose budget a stock config holds. transformers saves no such name."""
+    if isinstance(config, FewKeysConfig):
+        return config.mechanism
+    if not (names := set(config.fewkeys or ()) - {"attention_backend"}):
+        return None
+    for mechanism in PRETRAINED_DEFAULTS:
+        if names <= own_budget(mechanism, config).keys():
+            return mechanism
+    raise ValueError(
+        f"The fewkeys budget of {config.name_or_path or 'this model'} ({', '.join(sorted(names))}) is not that of "
+        f"one mechanism, {' or '.join(PRETRAINED_DEFAULTS)}. Correct it in config.json."
+    )
+
+
 def _backbone(source: PreTrainedConfig) -> dict[str, Any]:
     copied = {name: copy.deepcopy(getattr(source, name)) for name in _COPIED if hasattr(source, name)}
     return {**copied, "dense_windows": source_windows(source), **FAMILIES[source.model_type]}

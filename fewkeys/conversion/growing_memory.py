@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..utils.distillation import distillation_loss
+from ..utils.distillation import hidden_divergence
 from ..utils.progress import progress
 from .distilling import distil, distil_layers
 from .job import Job, Recipe
@@ -70,7 +70,7 @@ def borrowing_costs(job: Job) -> dict[int, float]:
     teacher, passages = job.teacher, job.passages[:, :_TRIAL_LENGTH]
     n_fitted = min(_N_REGRESSED, len(passages) - 1)
     stream, tried = Stream(teacher, job.lessons(passages[: n_fitted + 2])), slice(n_fitted, None)
-    wanted = [teacher.lm_head(hidden) for hidden in stream.branch(tried).finish()]
+    wanted = stream.branch(tried).finish()
     able, costs = _able_to_borrow(teacher.config), {}
     for n, layer in enumerate(progress(teacher.model.layers, "Choosing the sets")):
         fitted, trial = stream.branch(slice(n_fitted)), stream.branch(tried)
@@ -83,7 +83,7 @@ def borrowing_costs(job: Job) -> dict[int, float]:
             trial.attend(borrower)
             trial.feed_forward()
             pairs = zip(trial.finish(), wanted, strict=True)
-            costs[n] = sum(float(distillation_loss(teacher.lm_head(hidden), logits)) for hidden, logits in pairs)
+            costs[n] = sum(hidden_divergence(teacher, *pair) for pair in pairs)
         stream.feed_forward()
     return costs
 

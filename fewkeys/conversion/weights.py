@@ -1,7 +1,5 @@
 """Puts a pretrained model's weights into one of our classes."""
 
-import copy
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -9,6 +7,7 @@ from transformers import PreTrainedModel
 from ..configuration.base import FewKeysConfig
 from ..modeling.causal_lm import FewKeysForCausalLM
 from ..registration import MODELS
+from ..utils.loading import inherited_generation_config
 
 
 def with_weights(
@@ -45,7 +44,7 @@ def with_weights(
         for module in model.modules():
             if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
                 model._init_weights(module.to_empty(device="cpu", recurse=False).to(config.dtype))
-    model.generation_config = copy.deepcopy(source.generation_config)
+    model.generation_config = inherited_generation_config(source, config)
     return model.to(device).eval()
 
 

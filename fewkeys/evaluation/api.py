@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..configuration.base import is_count
 from ..configuration.pretrained import PRETRAINED_DEFAULTS
+from ..conversion.config import saved_mechanism
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..registration import MODELS
@@ -45,6 +46,8 @@ def evaluate(
     folder, a Hub id or a loaded model. `dtype` and `device` are for loading the source; the others follow it.
     """
     device = None if device is None else checked_device(device)
+    if isinstance(source, torch.nn.Module):
+        _check_as_loaded(source, dtype, device)
     config = config_of(source)
     is_dense = not hasattr(config, "mechanism")
     entries, own_fields, lengths = checked_request(config, models, lengths, fields)
@@ -71,6 +74,8 @@ def evaluate(
             model = sparse_model(dense, str(entry), own_fields[entry])
         else:
             model = _loaded(entry, dense.dtype, dense.device)
+            if mechanism := _budgeted(entry):
+                model = sparse_model(model, mechanism, {})
         own, n_keys = run(name, model), keys_read(model.config, longest)
         budget = window_budget(model.config, config, longest) if is_dense else longest
         del model  # so that only two models have to fit
@@ -91,17 +96,39 @@ def checked_request(
     is_dense = not hasattr(source, "mechanism")
     if is_dense and (sparse := source.get_text_config()._attn_implementation) in PRETRAINED_DEFAULTS:
         raise ValueError(f'The source must be dense, but attends by {sparse}. Call set_attn_implementation("sdpa").')
-    entries = _named(models or (list(PRETRAINED_DEFAULTS) if is_dense else []))
+    if is_dense and not any(_is_mechanism(model) or model == source.name_or_path for model in models):
+        models = [*models, own] if (own := saved_mechanism(source)) else models or list(PRETRAINED_DEFAULTS)
+    entries = _named(models)
     own_fields = _fields_by_mechanism([model for model in entries.values() if _is_mechanism(model)], fields)
     for mechanism, its in own_fields.items():
         check_sparse(source, mechanism, its)
+    for model in entries.values():
+        if mechanism := _budgeted(model):
+            check_sparse(config_of(model), mechanism, {})
     others = [config_of(model) for model in entries.values() if not _is_mechanism(model)]
     _check_vocabularies(source, others)
-    return entries, own_fields, _checked_lengths(lengths, [source, *others])
+    return entries, own_fields, _checked_lengths(lengths, [source, *others], fields.get("max_position_embeddings"))
+
+
+def _check_as_loaded(source: PreTrainedModel, dtype: torch.dtype | str | None, device: torch.device | None) -> None:
+    is_typed = str(dtype).removeprefix("torch.") in ("None", "auto", str(source.dtype).removeprefix("torch."))
+    if not is_typed or (
+        device and (device.type != source.device.type or device.index not in (None, source.device.index or 0))
+    ):
+        raise ValueError(
+            f"A loaded source runs as it is ({source.dtype}, {source.device}). Change it with .to() first."
+        )
 
 
 def _is_mechanism(model: Model) -> bool:
     return isinstance(model, str) and model in MODELS
+
+
+def _budgeted(model: Model) -> str | None:
+    """The mechanism of a saved stock model that has a budget, and that would load as a dense one."""
+    if _is_mechanism(model) or isinstance(model, torch.nn.Module):
+        return None
+    return None if hasattr(config := config_of(model), "mechanism") else saved_mechanism(config)
 
 
 def _loaded(model: Model, dtype: torch.dtype | str, device: torch.device | str | None) -> PreTrainedModel:
@@ -134,9 +161,11 @@ def _check_vocabularies(source: PreTrainedConfig, others: Sequence[PreTrainedCon
             )
 
 
-def _checked_lengths(lengths: Sequence[int] | None, configs: Sequence[PreTrainedConfig]) -> list[int]:
+def _checked_lengths(
+    lengths: Sequence[int] | None, configs: Sequence[PreTrainedConfig], limit: int | None
+) -> list[int]:
     limits = (getattr(config.get_text_config(), "max_position_embeddings", None) for config in configs)
-    positions = min(filter(None, limits), default=None)
+    positions = min(filter(None, [limit, *limits]), default=None)
     if lengths is None:
         longest = min(positions or _LONGEST_BY_DEFAULT, _LONGEST_BY_DEFAULT)
         return [longest // 2, longest]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..utils.losses import losses_at, thinned
+from ..utils.losses import even_sample, losses_at
 from .facts import Probe
 from .timing import Timing, time_generation
 
@@ -35,7 +35,7 @@ def _measure(model: PreTrainedModel, probes: Mapping[int, Sequence[Probe]], adva
     for length, of_length in probes.items():
         by_fact = []
         for probe in of_length:
-            text = thinned(probe.text) if length == longest else probe.text[:0]
+            text = even_sample(probe.text) if length == longest else probe.text[:0]
             asked = [text, *(fact.answer for fact in probe.facts)]
             on_text, *on_answers = losses_at(model, probe.tokens, torch.cat(asked)).split([len(x) for x in asked])
             places.append(text)

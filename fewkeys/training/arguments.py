@@ -45,6 +45,7 @@ def training_arguments(
     arguments = TrainingArguments(str(folder), **defaults | options)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # not DataParallel: several GPUs take one process each
     _check(arguments, evaluates, options)
+    _refuse_unused(arguments, options)
     return arguments
 
 
@@ -66,3 +67,39 @@ def _check(arguments: TrainingArguments, evaluates: bool, options: dict[str, Any
         raise ValueError(f"Cannot report to {min(lacking)}. Check the name, and install its package.")
     if options.get("hub_strategy", "end") != "end":
         raise ValueError("Only the finished model is pushed, so hub_strategy can only be end.")
+
+
+def _refuse_unused(arguments: TrainingArguments, options: dict[str, Any]) -> None:
+    """Trainer accepts these options, and then does nothing with them."""
+    is_adam = not any(name in arguments.optim.value for name in ("sgd", "adafactor", "adagrad", "rmsprop"))
+    has_warmup = arguments.lr_scheduler_type not in ("constant", "reduce_lr_on_plateau")
+    checkpointing_options = [name for name in options if name.endswith("_checkpointing_kwargs")]
+    # Names, whether they take effect, and when they don't.
+    conditions = [
+        (["num_train_epochs"], arguments.max_steps < 0, "beside --max-steps"),
+        (["warmup_steps"], has_warmup, "under this --lr-scheduler-type, unlike constant_with_warmup"),
+        (["adam_beta1", "adam_beta2", "adam_epsilon"], is_adam, f"under --optim {arguments.optim.value}"),
+        (["eval_steps"], arguments.eval_strategy == "steps", "unless there is evaluation by --eval-strategy steps"),
+        (["save_steps"], arguments.save_strategy == "steps", "unless --save-strategy is steps"),
+        (["logging_steps"], arguments.logging_strategy == "steps", "unless --logging-strategy is steps"),
+        (["save_total_limit", "save_only_model"], arguments.save_strategy != "no", "with --save-strategy no"),
+        (checkpointing_options, arguments.gradient_checkpointing, "without --gradient-checkpointing"),
+        (["do_eval"], arguments.eval_strategy != "no", "with --held-out 0 or --eval-strategy no"),
+        (["do_predict", "include_for_metrics", "batch_eval_metrics"], False, "here, where only the loss is evaluated"),
+        (["hub_always_push"], False, "here, where only the finished model is pushed"),
+    ]
+    for names, take_effect, when in conditions:
+        if not take_effect and (given := [name for name in names if options.get(name)]):
+            raise ValueError(f"--{given[0].replace('_', '-')} has no effect {when}. Leave it out.")
+    for suffix in ("_checkpointing", "_checkpointing_kwargs"):  # each has two names, of which Trainer reads one
+        if (
+            len({str(value) for name, value in options.items() if name in (f"gradient{suffix}", f"activation{suffix}")})
+            > 1
+        ):
+            raise ValueError(
+                f"gradient{suffix} and activation{suffix} are one option, with different values. Give one."
+            )
+    if options.get("do_train") is False:
+        raise ValueError("This command always trains. Leave out --do-train, or use `fewkeys evaluate`.")
+    if options.get("do_eval") is False and arguments.eval_strategy != "no":
+        raise ValueError("--do-eval does not turn evaluation off. Use --held-out 0.")

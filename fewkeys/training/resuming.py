@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,15 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if _read(folder) != record:
         (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def remove_partial_files(folder: Path, step: int) -> None:
+    """After a write has failed at `step`. Whole checkpoints stay, and so does their record."""
+    if not _is_whole(latest := folder / f"checkpoint-{step}"):
+        shutil.rmtree(latest, ignore_errors=True)
+    (folder / STATE).unlink(missing_ok=True)
+    if not checkpoints(folder):
+        (folder / RECORD).unlink(missing_ok=True)
 
 
 def _read(folder: Path) -> dict[str, Any]:

@@ -2,24 +2,25 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, default_data_collator, set_seed
 
-from ..configuration.base import FewKeysConfig, SparseConfig
+from ..configuration.base import FewKeysConfig, SparseConfig, is_count
+from ..data.columns import Columns
 from ..integrations.hub.output import Output
 from ..integrations.routing_log import log_routing
+from ..utils.disk import DiskFullError, explain_full_cache, explain_full_disk
 from ..utils.loading import config_of, load_whole, tokenizer_for
 from . import resuming
 from .arguments import keeps_checkpoints, training_arguments
-from .rows import as_dataset, check_apart, split_rows
-from .stages import final_loss, finish, take_steps
-from .start import ModelSource, Start
-from .teacher import check_teacher, load_teacher
-from .trainer import LanguageModelTrainer
+from .models import InitialModel, ModelSource, check_teacher, load_teacher
+from .rows import as_dataset, check_apart, decoded, split_rows
+from .trainer import LanguageModelTrainer, diverged
 
 _LENGTH = 2048
 
@@ -40,7 +41,7 @@ def train(
     mechanism: str | None = None,
     fields: Mapping[str, Any] | None = None,
     tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
-    column: str | None = None,
+    column: str | Sequence[str] | None = None,
     split: str | None = None,
     eval_data: Any = None,
     eval_split: str | None = None,
@@ -57,46 +58,63 @@ def train(
     `fields` are the config's. Further keywords are `TrainingArguments`'. docs/cli.md describes the rest.
     """
     hub = {field.name: options.pop(field.name) for field in dataclasses.fields(Output) if field.name in options}
-    place = Output(Path(output).expanduser(), **hub)
-    _check_folder(place, [source, teacher, *_listed(data), *_listed(eval_data)], bool(resume_from_checkpoint))
-    if eval_split is None:
-        check_apart(_listed(data), _listed(eval_data))
-    checkpoint = resuming.checkpoint_to_resume(place.folder, resume_from_checkpoint)
+    destination = Output(Path(output).expanduser(), **hub)
+    _check_folder(destination, [source, teacher, *_listed(data), *_listed(eval_data)], bool(resume_from_checkpoint))
+    eval_data = data if eval_data is None and eval_split else eval_data
+    if eval_data is not None and held_out == 0:
+        raise ValueError("--held-out 0 turns evaluation off, so --eval-data or --eval-split would go unused. Give one.")
+    if held_out is not None and not is_count(held_out, 0):
+        raise ValueError(f"held_out must be a number of rows, 0 or more, but is {held_out!r}.")
+    check_apart(_listed(data), _listed(eval_data), split, eval_split)
+    checkpoint = resuming.checkpoint_to_resume(destination.folder, resume_from_checkpoint)
     if source is None and tokenizer is None:
         raise ValueError("Give a MODEL to start from (before --data), or --attention and --tokenizer for a new one.")
     tokenizer = tokenizer_for(tokenizer, "" if source is None else config_of(source).name_or_path)
-    start = Start(source, mechanism, fields or {}, tokenizer)
-    fitting_length, length = length, _length(length, start.config)
+    initial = InitialModel(source, mechanism, fields or {}, tokenizer)
+    fitting_length, length = length, _length(length, initial.config)
     weight = _teacher_weight(teacher, teacher_weight)
     if teacher is not None:
-        check_teacher(teacher, start.config, tokenizer)
-    if options.get("label_smoothing_factor") and (teacher is not None or start.mechanism == "mosrah"):
-        raise ValueError("Label smoothing would drop the teacher's or the router's loss. Leave it out.")
+        check_teacher(teacher, initial.config, tokenizer)
+    if options.get("label_smoothing_factor") and weight == 1:
+        raise ValueError("Label smoothing has no effect at --teacher-weight 1, where the labels don't count. Give one.")
     if dtype not in (None, "float32", "bfloat16", "float16"):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, but is {dtype!r}.")
+    if (
+        "use_cache" in initial.fields
+        and options.setdefault("use_cache", initial.config.use_cache) != initial.config.use_cache
+    ):
+        raise ValueError("--set use_cache and --use-cache differ. Give one.")
     arguments = training_arguments(
-        place.folder, start.config.hidden_size, length, source is None, held_out != 0, options
+        destination.folder, initial.config.hidden_size, length, source is None, held_out != 0, options
     )
-    if start.is_fitted and arguments.world_size > 1:  # each process would fit a model of its own
-        raise ValueError(f"Converting to {start.mechanism} takes one process. Run `fewkeys convert`, then train that.")
+    if initial.is_fitted and arguments.world_size > 1:  # each process would fit a model of its own
+        raise ValueError(
+            f"Converting to {initial.mechanism} takes one process. Run `fewkeys convert`, then train that."
+        )
 
-    with arguments.main_process_first():  # the others find the tokens in the cache
-        texts, eval_source = as_dataset(data, column, split), data if eval_data is None and eval_split else eval_data
-        eval_texts = None if eval_source is None else as_dataset(eval_source, column, eval_split)
+    with arguments.main_process_first(), explain_full_cache():  # the others find the tokens in the cache
+        texts = as_dataset(data, columns := Columns(column), split)
+        eval_texts = None if eval_data is None else as_dataset(eval_data, columns, eval_split)
+        columns.check_used()
         rows, eval_rows, about_rows = split_rows(texts, eval_texts, tokenizer, length, held_out)
-    about_model = {"attention": start.mechanism, "--set": start.fields, "the teacher's weight": weight}
+    about_model = {"attention": initial.mechanism, "--set": initial.fields, "the teacher's weight": weight}
+    about_model |= {"MODEL": _name(source), "--teacher": _name(teacher)}
     record = resuming.run_record(arguments, about_model | about_rows)
     if keeps_checkpoints(options):  # or resuming without the option would delete them
         record["A --save option"] = "given"
     if checkpoint:
         resuming.check_same_run(checkpoint, record)
     if arguments.should_save:
-        place.check_repository()
+        destination.check_repository()
 
     set_seed(arguments.seed)
-    model = (
-        load_whole(checkpoint, dtype="float32") if checkpoint else start.model(texts, fitting_length, arguments.device)
-    )
+    if checkpoint:
+        model = load_whole(checkpoint, dtype="float32")
+        model.config.attention_backend = initial.config.attention_backend  # which no checkpoint holds
+    else:  # a fit must not see the held-out rows either
+        model = initial.build(
+            decoded(rows, tokenizer) if about_rows["held-out rows"] else texts, fitting_length, arguments.device
+        )
     trainer = LanguageModelTrainer(
         model,
         arguments,
@@ -107,13 +125,35 @@ def train(
         teacher_weight=weight,
     )
     log_routing(trainer)
-    if arguments.should_save:
-        resuming.write_record(place.folder, record)
-    take_steps(trainer, checkpoint, length)
-    before = next((x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x and not x["step"]), None)
-    after = None if eval_rows is None else final_loss(trainer)
-    url = finish(trainer, tokenizer, place, dtype, keeps_checkpoints(options))
-    return Trained(model.eval(), before, after, url, arguments.should_save)
+    try:
+        with explain_full_disk(destination.folder, "and go on with --resume (resume_from_checkpoint=True in Python)"):
+            if arguments.should_save:
+                resuming.write_record(destination.folder, record)
+            trainer.train_to_end(checkpoint, length)
+            after = None if eval_rows is None else trainer.final_eval_loss()
+            url = _save(trainer, tokenizer, destination, dtype)
+    except DiskFullError:
+        resuming.remove_partial_files(destination.folder, trainer.state.global_step)
+        raise
+    if arguments.should_save and not keeps_checkpoints(options):
+        for folder in resuming.checkpoints(destination.folder):
+            shutil.rmtree(folder)
+    return Trained(model.eval(), trainer.logged_eval_loss(0), after, url, arguments.should_save)
+
+
+def _save(
+    trainer: LanguageModelTrainer, tokenizer: PreTrainedTokenizerBase, destination: Output, dtype: str | None
+) -> str | None:
+    """Returns the address of the Hub's commit, if any."""
+    model = trainer.model.to(getattr(torch, dtype or "float32"))
+    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)  # every process takes part
+    if not trainer.args.should_save:
+        return None
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise diverged(trainer.state.global_step)
+    weights = {name.replace("_orig_mod.", ""): weight for name, weight in weights.items()}  # torch.compile's prefix
+    trainer.state.save_to_json(str(destination.folder / resuming.STATE))
+    return destination.save(model, tokenizer, state_dict=weights)
 
 
 @dataclasses.dataclass
@@ -130,12 +170,16 @@ def _listed(data: Any) -> list[Any]:
     return list(data) if isinstance(data, list | tuple) else [data]
 
 
-def _check_folder(place: Output, inputs: list[Any], resumes: bool) -> None:
-    contents = place.contents()
+def _name(model: Any) -> str | None:
+    return None if model is None else os.path.normpath(getattr(model, "name_or_path", model))
+
+
+def _check_folder(destination: Output, inputs: list[Any], resumes: bool) -> None:
+    contents = destination.contents()
     is_run = resuming.RECORD in contents
-    place.check_folder(inputs, may_hold_files=is_run)
-    if is_run and not resumes and resuming.checkpoints(place.folder):
-        raise ValueError(f"{place.folder} holds an unfinished run. Add --resume, or choose a new folder.")
+    destination.check_folder(inputs, may_hold_files=is_run)
+    if is_run and not resumes and resuming.checkpoints(destination.folder):
+        raise ValueError(f"{destination.folder} holds an unfinished run. Add --resume, or choose a new folder.")
 
 
 def _length(length: int | None, config: FewKeysConfig) -> int:

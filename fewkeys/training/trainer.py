@@ -1,20 +1,23 @@
-"""Trainer, with a teacher and with an evaluation loss that is the language model's alone."""
+"""Trainer, with a chunked loss, a teacher, and an evaluation loss that is the language model's alone."""
 
 import math
 import statistics
 import sys
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from ..modeling.inputs import IGNORED
-from ..utils.distillation import distillation_loss
+from ..utils.loading import load_whole
+from . import resuming
+from .loss import summed_losses
 
-_QUIET_SLOTS_RATE = 0.1  # slots that were added to a pretrained model start so far from use that its own rate is lost
-_QUIET_SLOTS_EPSILON = 1e-20  # their gradients are as small as their share, and Adam's usual 1e-8 would drown them
+# Memory tokens that were added to a pretrained model start with almost no attention. The model's own learning rate
+# would not move them, and Adam's usual epsilon would drown their gradients.
+_MEMORY_TOKEN_RATE, _MEMORY_TOKEN_EPSILON = 0.1, 1e-20
 
 
 class _LogLines(TrainerCallback):
@@ -35,39 +38,45 @@ class LanguageModelTrainer(Trainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.teacher, self.teacher_weight = teacher, teacher_weight
+        # Trainer then counts the targets of a whole step, and leaves label smoothing to our loss.
+        self.model_accepts_loss_kwargs, self.label_smoother = True, None
         if self.pop_callback(PrinterCallback):
             self.add_callback(_LogLines)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
-        slots = {weight: None for name, weight in self.model.named_parameters() if ".memory_" in name}
-        if is_new and slots and getattr(self.model.config, "memory_bias_init", 0) < 0:
+        memory = {weight: None for name, weight in self.model.named_parameters() if ".memory_" in name}
+        if is_new and memory and getattr(self.model.config, "memory_bias_init", 0) < 0:
             for group in optimizer.param_groups:
-                group["params"] = [weight for weight in group["params"] if weight not in slots]
-            own = {"params": list(slots), "lr": _QUIET_SLOTS_RATE, "weight_decay": 0.0}
+                group["params"] = [weight for weight in group["params"] if weight not in memory]
+            own = {"params": list(memory), "lr": _MEMORY_TOKEN_RATE, "weight_decay": 0.0}
             if isinstance(optimizer.defaults.get("eps"), float):  # Adafactor's is a pair, and small enough
-                own["eps"] = _QUIET_SLOTS_EPSILON
+                own["eps"] = _MEMORY_TOKEN_EPSILON
             optimizer.add_param_group(own)
         return optimizer
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        inputs = {**inputs, "use_cache": False}
+        wrapping = {"wrapper": model, "is_sharded": self.is_fsdp_enabled or self.is_deepspeed_enabled}
         if not model.training:
             # Trainer weights batches by their rows. With this divisor, that gives the mean over tokens.
-            output = model(**inputs, num_items_in_batch=len(inputs["labels"]) * self._targets_per_held_out_row)
-            loss = output["loss"] - self._auxiliary_loss(output)
-            return (loss, output) if return_outputs else loss
-        if (teacher := self.teacher) is None:
-            return super().compute_loss(model, inputs, return_outputs, **kwargs)
+            n_targets = len(inputs["labels"]) * self._targets_per_held_out_row
+            loss = summed_losses(self.model, inputs, **wrapping)[0] / n_targets
+            return (loss, {}) if return_outputs else loss
 
-        # The terms are mixed inside Trainer's call, so that it scales all of them for accumulation and processes.
-        def taught_model(**batch: Any) -> Any:
-            output = model(**batch)
-            taught = self._divergence(teacher, output["logits"], batch) + self._auxiliary_loss(output)
-            output["loss"] = (1 - self.teacher_weight) * output["loss"] + self.teacher_weight * taught
-            return output
+        # Called in the model's place, so that Trainer scales the loss for accumulation and processes.
+        def mean_loss(num_items_in_batch: torch.Tensor, **batch: Any) -> dict[str, torch.Tensor]:
+            loss, aux_loss = summed_losses(
+                self.model,
+                batch,
+                label_smoothing=self.args.label_smoothing_factor,
+                teacher=self.teacher,
+                teacher_weight=self.teacher_weight,
+                teacher_autocast=self.accelerator.autocast,
+                **wrapping,
+            )
+            return {"loss": (loss + aux_loss) / num_items_in_batch.to(loss.device).clamp(min=1)}
 
-        return super().compute_loss(taught_model, inputs, return_outputs, **kwargs)
+        return super().compute_loss(mean_loss, inputs, return_outputs, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "eval_loss" in logs:
@@ -80,17 +89,40 @@ class LanguageModelTrainer(Trainer):
     def _targets_per_held_out_row(self) -> float:
         return statistics.fmean(int((row["labels"] != IGNORED).sum()) for row in self.eval_dataset)
 
-    def _auxiliary_loss(self, output: Any) -> Tensor | float:
-        """The part of the model's own loss that is not cross-entropy."""
-        loss = output.get("aux_loss")
-        return 0.0 if loss is None else self.model.config.router_aux_loss_coef * loss
+    def train_to_end(self, checkpoint: Path | None, length: int) -> None:
+        """Says what the run will do, and takes the steps that `checkpoint` has left. `length` is a row's."""
+        arguments, model = self.args, self.model
+        steps_per_epoch = math.ceil(len(self.get_train_dataloader()) / arguments.gradient_accumulation_steps)
+        if not steps_per_epoch:
+            raise ValueError(
+                "The data has fewer rows than one batch. Give more text, or leave out dataloader_drop_last."
+            )
+        n_steps = (
+            arguments.max_steps if arguments.max_steps > 0 else math.ceil(arguments.num_train_epochs * steps_per_epoch)
+        )
+        if 0 < arguments.warmup_steps * n_steps < 1:  # Trainer rounds up, and a warm-up's first step has a rate of 0
+            arguments.warmup_steps = 0
+        if arguments.should_save:
+            print(
+                f"Training {model.config.mechanism} with {model.num_parameters():,} parameters on {arguments.device}: "
+                f"{n_steps:,} steps over {len(self.train_dataset):,} rows of {length:,} tokens, at a learning rate of "
+                f"{arguments.learning_rate:.2g}." + (f" Resuming from {checkpoint}." if checkpoint else ""),
+                file=sys.stderr,
+            )
+        state = TrainerState.load_from_json(str(checkpoint / resuming.STATE)) if checkpoint else TrainerState()
+        if state.global_step < n_steps:
+            self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            return
+        self.state = state  # stopped after its last checkpoint, from which Trainer would take one step too many
+        if arguments.load_best_model_at_end and state.best_model_checkpoint:
+            model.load_state_dict(load_whole(state.best_model_checkpoint).state_dict())
 
-    def _divergence(self, teacher: PreTrainedModel, logits: Tensor, batch: dict[str, Any]) -> Tensor:
-        with torch.no_grad(), self.accelerator.autocast():
-            # A stock model keeps packed documents apart only when it has neither a mask nor a cache.
-            taught = teacher(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
-        predicts = torch.nn.functional.pad(batch["labels"][:, 1:] != IGNORED, (0, 1))
-        return distillation_loss(logits, taught, predicts, batch.get("num_items_in_batch"))
+    def logged_eval_loss(self, step: int) -> float | None:
+        return next((x["eval_loss"] for x in self.state.log_history if "eval_loss" in x and x["step"] == step), None)
+
+    def final_eval_loss(self) -> float:
+        known = None if self.args.load_best_model_at_end else self.logged_eval_loss(self.state.global_step)
+        return self.evaluate()["eval_loss"] if known is None else known
 
 
 def diverged(step: int) -> ValueError:

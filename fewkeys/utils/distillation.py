@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..ops.modes import first_order_only, is_transformed
 from ..ops.types import accumulation_dtype
+from .losses import token_chunks
 
-_CPU_PIECE, _GPU_PIECE = 2**18, 2**26  # logits at a time: on a CPU, their float32 copies stay in its cache
+_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26  # logits at a time: on a CPU, their float32 copies stay in its cache
 _FIRST_ORDER_ONLY = (
     "distillation_loss supports no second derivative, forward-mode AD or torch.func. Use torch.nn.functional.kl_div."
 )
@@ -34,6 +36,13 @@ def distillation_loss(
     return by_token.where(counted, 0).sum() / divisor.clamp(min=1)
 
 
+@torch.no_grad()
+def hidden_divergence(model: PreTrainedModel, student: Tensor, teacher: Tensor) -> float:
+    """The mean KL(teacher || student) between what `model.lm_head` predicts from two final hidden states (..., H)."""
+    chunks = token_chunks(model, student.flatten(0, -2), teacher.flatten(0, -2))
+    return float(torch.cat([token_divergences(*map(model.lm_head, chunk)) for chunk in chunks]).mean())
+
+
 def token_divergences(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
     """(n, vocabulary) twice -> (n,): KL(teacher || student)."""
     if is_transformed(student_logits):
@@ -49,7 +58,7 @@ class _Divergence(torch.autograd.Function):
         dtype = accumulation_dtype(student.dtype)
         divergence = student.new_empty(len(student), dtype=dtype)
         gradient = torch.empty_like(student) if ctx.needs_input_grad[0] else None
-        n_rows = max((_CPU_PIECE if student.is_cpu else _GPU_PIECE) // student.shape[1], 1)
+        n_rows = max((_CPU_CHUNK if student.is_cpu else _GPU_CHUNK) // student.shape[1], 1)
         for first in range(0, len(student), n_rows):
             rows = slice(first, first + n_rows)
             log_q, log_p = student[rows].log_softmax(1, dtype), teacher[rows].log_softmax(1, dtype)

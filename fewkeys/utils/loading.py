@@ -1,5 +1,6 @@
 """Opening configs, models and tokenizers that are given by name or as objects."""
 
+import copy
 import os
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -36,6 +38,15 @@ def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedMode
     if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
         raise ValueError(f"{source} lacks weights that its config calls for, such as {min(lacking)}.")
     return model
+
+
+def inherited_generation_config(source: PreTrainedModel, config: PreTrainedConfig) -> GenerationConfig:
+    """The source's, with the special tokens that `config` changes: `generate` reads them from here."""
+    inherited = copy.deepcopy(source.generation_config)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if getattr(config, name, None) != getattr(source.config, name, None):
+            setattr(inherited, name, getattr(config, name, None))
+    return inherited
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:

@@ -47,6 +47,24 @@ def test_a_converted_model_brings_its_source(evaluate):
     assert [line.split("  ")[0] for line in lines[2:]] == ["dense", "./nsa", "window of 8"]
 
 
+@pytest.mark.parametrize(("line", "name"), [("source budgeted", "budgeted"), ("budgeted", "memory_sparse")])
+def test_a_saved_budget_is_honoured_and_lengths_add_up(evaluate, tmp_path, line, name):
+    model = long_model()
+    model.config.fewkeys = BUDGETS["memory_sparse"]
+    model.save_pretrained("budgeted")
+    evaluate(f"{line} nsa --tokenizer source --length 190 --output out")
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    rows = {row["name"]: row for row in results["rows"]}
+    assert results["lengths"] == [190, 200] and (rows["dense"]["keys_read"], rows[name]["keys_read"]) == (200, 8)
+    assert rows[name]["perplexity"] == pytest.approx(rows["./nsa"]["perplexity"], rel=1e-4)  # the same, converted
+    assert rows[name]["deviation"] > 0.01
+
+
+def test_a_loaded_source_is_not_measured_in_another_dtype_than_was_asked():
+    with pytest.raises(ValueError, match="runs as it is"):
+        fewkeys.evaluate(long_model(), data=TEXTS, dtype="bfloat16")
+
+
 def test_a_model_of_several_sources_is_measured_alone(evaluate):
     metadata = {"base_model": ["source", "another"]}
     fewkeys.convert(long_model(), "nsa", card_metadata=metadata).save_pretrained("merged")
@@ -59,6 +77,7 @@ def test_a_model_of_several_sources_is_measured_alone(evaluate):
         ("source --output source", "already holds a model"),
         ("source ./missing", "not a folder"),
         ("source --attention growing_memory", "Convert first"),
+        ("source --set max_position_embeddings=100", "100 positions"),
         ("source --set seed=1", "no config field"),
         ("source --set sparse_top=1 --data missing.txt", "Cannot set sparse_top"),  # before the data is read
     ],

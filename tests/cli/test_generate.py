@@ -40,6 +40,7 @@ def folders(tmp_path_factory):
     saved["dynamic"] = tiny_model("llama", **DYNAMIC)
     saved["ours"] = fewkeys.convert(saved["llama"], "memory_sparse", **BUDGETS["memory_sparse"])
     saved["budgeted"] = sparse_model("olmo2", "nsa")
+    saved["indexed"] = sparse_model("llama", "memory_sparse")
     saved["stops"] = tiny_model("llama")
     saved["stops"].generation_config.eos_token_id = int(continuation(saved["llama"]).split()[2][1:])
     for name, model in saved.items():
@@ -57,7 +58,9 @@ def generate(folders, capsys, monkeypatch, device):
 
     def run(line, *more):
         capsys.readouterr()
-        main([*f"generate --device {device} --max-new-tokens 6 --temperature 0 {line}".split(), *map(str, more)])
+        usual = {"--device": device, "--max-new-tokens": 6, "--temperature": 0}
+        given = [f"{name}={value}" for name, value in usual.items() if name not in line]
+        main(["generate", *given, *line.split(), *map(str, more)])
         return capsys.readouterr()
 
     return run
@@ -140,7 +143,7 @@ def test_figures_count_the_forwards_and_the_cache(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "kept", "said"),
     [
-        ("", slice(121), "only the first 122 of 173 tokens (the model has 128 positions"),
+        ("--keep first", slice(121), "only the first 122 of 173 tokens (the model has 128 positions"),
         ("--keep last", slice(-121, None), "only the last 122 of 173 tokens"),
         ("--max-prompt-tokens 20", slice(19), "only the first 20 of 173 tokens (--max-prompt-tokens)"),
     ],
@@ -149,6 +152,19 @@ def test_a_long_prompt_is_cut_openly(generate, options, kept, said):
     out, err = generate(f"llama --no-compare {options} --prompt", words(PROMPT_TOKENS * 4))
     assert said in err
     assert out == continuation(tiny_model("llama"), (PROMPT_TOKENS * 4)[kept])
+
+
+def test_a_prompt_that_does_not_fit_is_refused_until_the_limit_is_raised(generate, capsys):
+    for options, n_copies, room in ("", 4, 122), ("--set max_position_embeddings=40", 1, 34):
+        with pytest.raises(SystemExit, match="2"):
+            generate(f"llama {options} --prompt", words(PROMPT_TOKENS * n_copies))
+        assert re.search(f"has {43 * n_copies + 1} tokens, but only {room} fit.*--keep last", capsys.readouterr().err)
+    out, err = generate("llama --set max_position_embeddings=256 --prompt", words(PROMPT_TOKENS * 4))
+    assert "all 173 tokens" in err and out == continuation(tiny_model("llama"), PROMPT_TOKENS * 4)
+
+
+def test_a_saved_budget_chooses_its_mechanism(generate):
+    assert generate("indexed --no-compare --prompt", PROMPT).out == continuation(sparse_model("llama", "memory_sparse"))
 
 
 def test_a_file_from_windows_is_the_same_prompt(generate, tmp_path):
@@ -179,6 +195,7 @@ def test_sampling_follows_the_seed(generate):
         ("llama --prompt w5 --attention mosrah", "mosrah"),
         ("ours --prompt w5 --attention nsa", "memory_sparse model"),
         ("ours --prompt w5 --set sparse_topk=9", "saved settings"),
+        ("olmo2 --prompt w5 --set max_position_embeddings=999", "needs a model that"),
         ("llama --prompt w5 --set topk", "NAME=VALUE"),
         ("llama --prompt w5 --set topk=3", "no setting topk"),
         ("llama --prompt w5 --set dtype=float16", "--dtype"),

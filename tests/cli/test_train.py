@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 from fewkeys.integrations.hub.output import Output
+from tests.stock.families import sparse_model
 
 DATA = "--data text.txt --length 16 --per_device_train_batch_size 4"
 NEW = "--tokenizer llama --set hidden_size=32 --set num_hidden_layers=1 --set num_attention_heads=2"
@@ -63,11 +64,20 @@ def test_a_bfloat16_checkpoint_takes_steps_too_small_for_its_type(command):
     assert not list(Path("out").glob("checkpoint-*"))
 
 
-def test_memory_slots_can_be_added_to_a_converted_model(command):
+def test_memory_tokens_can_be_added_to_a_converted_model(command):
     command(f"train slotless --set n_memory_tokens=4 {DATA} --output out --max-steps 1 --save-strategy no")
     before, after = weights("slotless"), weights("out")
     assert any(".memory_" in name for name in after.keys() - before.keys())
     torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=1e-3)
+
+
+def test_a_saved_budget_is_trained_with_its_mechanism(command):
+    sparse_model("llama", "memory_sparse", num_hidden_layers=1).save_pretrained("budgeted")
+    command(f"train budgeted --tokenizer llama --teacher budgeted --teacher-weight 1 {DATA} --output out --max-steps 1")
+    config = AutoModelForCausalLM.from_pretrained("out").config
+    assert (config.mechanism, config.sparse_topk) == ("memory_sparse", 5)
+    log = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+    assert next(x["loss"] for x in log if "loss" in x) < 1e-4  # the teacher keeps its budget too
 
 
 def test_a_resumed_run_equals_an_unbroken_one(command, stopped, refusal):
@@ -78,6 +88,7 @@ def test_a_resumed_run_equals_an_unbroken_one(command, stopped, refusal):
     assert sorted(os.listdir("out")) == ["checkpoint-2", "checkpoint-4", "fewkeys_run.json"]
     assert "Add --resume" in refusal(f"{line} out")
     assert "seed has changed from 42 to 1" in refusal(f"{line} out --resume --seed 1")
+    assert "--teacher has changed" in refusal(f"{line.replace('--teacher llama', '--teacher half')} out --resume")
     assert "data or the tokenizer has changed" in refusal(f"{line} out --resume --data short.txt")
 
     shutil.copytree("whole/checkpoint-6", "out/checkpoint-6")
@@ -126,7 +137,7 @@ def test_a_run_that_diverges_saves_no_model(command, capsys):
         ("ours --teacher gpt2", "not gpt2"),
         ("ours --teacher foreign", "tokenizer is not the student's"),
         ("ours --teacher-weight 0.3", "needs a --teacher"),
-        ("ours --teacher llama --label-smoothing-factor 0.1", "Label smoothing"),
+        ("ours --teacher llama --teacher-weight 1 --label-smoothing-factor 0.1", "Label smoothing"),
         ("ours --held-out 0 --eval-strategy epoch", "nothing to evaluate on"),
         ("ours --report-to tensorbored", "Cannot report to tensorbored"),
         ("ours --resume llama", "not a whole checkpoint"),
@@ -137,5 +148,6 @@ def test_a_run_that_diverges_saves_no_model(command, capsys):
     ],
 )
 def test_a_mistake_gives_one_line_and_writes_nothing(refusal, line, message):
-    assert message in refusal(f"train --output out --length 16 {line} {'' if '--data' in line else '--data text.txt'}")
+    usual = [option for option in ("--output out", "--length 16", "--data text.txt") if option.split()[0] not in line]
+    assert message in refusal(f"train {line} {' '.join(usual)}")
     assert not os.path.exists("out")

@@ -18,7 +18,7 @@ def seeded():
 @pytest.mark.parametrize("n_tokens", [None, 20])
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_distillation_loss_and_its_gradient_are_torchs(masked, n_tokens, monkeypatch):
-    monkeypatch.setattr(distillation, "_CPU_PIECE", 3 * 11)
+    monkeypatch.setattr(distillation, "_CPU_CHUNK", 3 * 11)
     student, teacher = (torch.randn(2, 7, 11, dtype=torch.float64, requires_grad=True) for _ in range(2))
     teacher.data[:, :, 4] = -torch.inf
     counted = torch.rand(2, 7) < 0.6 if masked else torch.ones(2, 7, dtype=torch.bool)

@@ -3,7 +3,7 @@ import torch
 from datasets import Dataset
 
 import fewkeys
-from fewkeys.training.run import train
+from fewkeys import train
 from tests.data.words import word_tokenizer, words
 from tests.stock.families import TOKENS, assert_close, logits, tiny_model
 

@@ -14,7 +14,7 @@ import fewkeys
 from fewkeys.cli import main
 from fewkeys.evaluation import measure
 from fewkeys.evaluation.timing import time_generation
-from fewkeys.training.teacher import load_teacher
+from fewkeys.training.models import load_teacher
 from tests.data.conftest import own_cache  # noqa: F401
 from tests.evaluation.support import TEXTS, character_tokenizer, long_model
 from tests.placement.stand_in import NAME, Memory

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.contract.harness import logits_of
+from tests.stock.families import tiny_model
+from tests.training import test_run
 from tests.training.common import (
     DOCUMENTS,
     EXACT,
@@ -20,6 +22,7 @@ from tests.training.common import (
     assert_same_direction,
     assert_same_gradients,
     expected_step,
+    gradients_of,
     model_of,
 )
 from tests.training.test_routing_log import expected_log, routing_in
@@ -71,3 +74,9 @@ def test_two_processes_give_the_gradients_of_one(results, subtests):
                 actual = results(f"fsdp-bfloat16-{run}")
                 assert actual["logits"].dtype == torch.bfloat16
                 assert_same_direction(actual, expected)
+
+
+def test_trains_chunked_loss_is_the_same_in_two_processes(results):
+    model, teacher = model_of(MECHANISMS["mosrah"], torch.float32), tiny_model("llama", vocab_size=test_run.SIZE)
+    test_run.expected_loss(model.train(), teacher, 0.5, test_run.DOCUMENTS, smoothing=0.1).backward()
+    assert_same_gradients(results("ddp-taught"), gradients_of(model), tolerance=1e-4)

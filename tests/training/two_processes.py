@@ -2,13 +2,17 @@
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fewkeys
+from tests.stock.families import tiny_model
+from tests.training import test_run
 from tests.training.common import (
     DOCUMENTS,
     MECHANISMS,
@@ -32,6 +36,27 @@ def under_ddp(model, folder, **options):
     _, gradients = first_step(trainer)
     assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     return gradients | {name: torch.tensor(value) for name, value in trainer.state.log_history[0].items()}
+
+
+def taught_under_ddp(folder):
+    """`fewkeys.train`, whose output layer runs outside DDP's forward. One step takes all the rows."""
+    model, seen = model_of(MECHANISMS["mosrah"], torch.float32), {}
+    with (
+        patch("fewkeys.utils.losses._CPU_CHUNK", 7 * test_run.SIZE),
+        patch("datasets.config.HF_DATASETS_CACHE", folder),
+        register_optimizer_step_pre_hook(lambda *_: seen.update(gradients_of(model))),
+    ):
+        fewkeys.train(
+            model,
+            folder / "taught",
+            data=test_run.dataset(test_run.DOCUMENTS),
+            tokenizer=test_run.TOKENIZER,
+            length=test_run.LENGTH,
+            teacher=tiny_model("llama", vocab_size=test_run.SIZE),
+            **dict(held_out=0, save_strategy="no", use_cpu=True, max_grad_norm=0, label_smoothing_factor=0.1),
+            **dict(per_device_train_batch_size=1, gradient_accumulation_steps=2),
+        )
+    return seen
 
 
 def fsdp_accelerator():
@@ -70,6 +95,7 @@ def main(folder):
     for name, case in MECHANISMS.items():
         save(f"ddp-lora-{name}", under_ddp(adapted(case), folder))
         save(f"ddp-checkpointing-{name}", under_ddp(model_of(case), folder, **REENTRANT))
+    save("ddp-taught", taught_under_ddp(folder))
     accelerator = fsdp_accelerator()
     for name, case in VARIANTS.items():
         save(f"fsdp-{name}", under_fsdp(model_of(case), accelerator))

@@ -51,7 +51,7 @@ class Output:
             raise ValueError(
                 f"Cannot write to {self.folder}: {nearest} is {'read-only' if nearest.is_dir() else 'a file'}."
             )
-        if not self.push_to_hub and (self.hub_model_id or self.hub_revision or self.hub_private_repo):
+        if not self.push_to_hub and (self.hub_model_id or self.hub_revision or self.hub_private_repo or self.hub_token):
             raise ValueError("The --hub options take effect only with --push-to-hub.")
 
     def check_repository(self) -> None:

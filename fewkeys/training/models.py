@@ -1,26 +1,27 @@
-"""The model that a run starts from."""
+"""The model that a run starts from, and its teacher."""
 
 import copy
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig
 from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..conversion import convert, obstacle_to_conversion
-from ..conversion.config import converted_config
+from ..conversion.config import FAMILIES, converted_config, saved_mechanism
 from ..data.tokens import check_vocabulary
 from ..registration import MODELS
-from ..utils.loading import config_of, load_whole
+from ..utils.loading import config_of, inherited_generation_config, load_tokenizer, load_whole
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
 
-class Start:
-    """Checks the request at once. The weights, which may take long, come from `model`."""
+class InitialModel:
+    """Checks the source and its settings at once. The weights, which may take long, come from `build`."""
 
     def __init__(
         self,
@@ -32,14 +33,14 @@ class Start:
         self.source, self.fields, self.tokenizer = source, dict(fields), tokenizer
         given = None if source is None else config_of(source)
         self.is_stock = given is not None and not isinstance(given, FewKeysConfig)
-        self.mechanism = mechanism or ("nsa" if self.is_stock else getattr(given, "mechanism", ""))
+        self.mechanism = mechanism or ("" if given is None else saved_mechanism(given) or "nsa")
         if self.mechanism not in MODELS:
             raise ValueError(f"Choose the attention with --attention: {', '.join(MODELS)}.")
         self.is_fitted = self.is_stock and self.mechanism not in PRETRAINED_DEFAULTS
         self.config = self._config(given)
         check_vocabulary(len(tokenizer) - 1, self.config)
 
-    def model(self, texts: Any, length: int | None, device: torch.device) -> PreTrainedModel:
+    def build(self, texts: Any, length: int | None, device: torch.device) -> PreTrainedModel:
         """In float32: most steps are smaller than the spacing of half-precision weights, and would be lost."""
         if self.source is None:
             return MODELS[self.mechanism](self.config).float()
@@ -54,6 +55,8 @@ class Start:
     def _config(self, given: Any) -> FewKeysConfig:
         config_class = MODELS[self.mechanism].config_class
         config_class.refuse_unknown(self.fields)
+        if "dtype" in self.fields:
+            raise ValueError("Training keeps the weights in float32. --dtype chooses the type that they are saved in.")
         if given is None:
             # No pad_token_id: where it is also the end token, it would freeze that token's embedding.
             ids = {"bos_token_id": self.tokenizer.bos_token_id, "eos_token_id": self.tokenizer.eos_token_id}
@@ -72,7 +75,7 @@ class Start:
         return config
 
     def _with_new_settings(self, old: PreTrainedModel) -> PreTrainedModel:
-        """Settings may change, and memory slots may be added, but every trained weight stays."""
+        """Settings may change, and memory tokens may be added, but every trained weight stays."""
         model = MODELS[self.mechanism](self.config).float()
         before, after = ({name: x.shape for name, x in m.state_dict().items()} for m in (old, model))
         changed = [name for name in before if after.get(name) != before[name]]
@@ -81,5 +84,35 @@ class Start:
         if self.config.tie_word_embeddings and not old.config.tie_word_embeddings:
             raise ValueError("Setting tie_word_embeddings would drop the trained lm_head.weight.")
         model.load_state_dict(old.state_dict(), strict=False)
-        model.generation_config = old.generation_config
+        model.generation_config = inherited_generation_config(old, self.config)
         return model
+
+
+def check_teacher(teacher: Any, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    config = config_of(teacher)
+    if not isinstance(config, FewKeysConfig) and config.model_type not in FAMILIES:
+        # Others may let packed documents see each other.
+        raise ValueError(f"A teacher is a fewkeys, {', '.join(FAMILIES)} model, not {config.model_type}.")
+    if config.vocab_size != student.vocab_size:
+        raise ValueError(
+            f"The teacher has {config.vocab_size:,} tokens and the student {student.vocab_size:,}. "
+            "Use a teacher with the student's vocabulary."
+        )
+    theirs = ours = tokenizer.get_vocab()
+    if not isinstance(teacher, torch.nn.Module):
+        with suppress(ValueError):  # it need not come with a tokenizer
+            theirs = load_tokenizer(teacher).get_vocab()
+    # An instruction-tuned model may rename a few special tokens.
+    if sum(theirs.get(token) != index for token, index in ours.items()) > len(ours) // 100:
+        raise ValueError("The teacher's tokenizer is not the student's. Use a teacher with the student's vocabulary.")
+
+
+def load_teacher(teacher: Any, device: torch.device) -> PreTrainedModel:
+    if not isinstance(teacher, torch.nn.Module):
+        config = config_of(teacher)
+        attention = None if isinstance(config, FewKeysConfig) else saved_mechanism(config)
+        teacher = load_whole(
+            teacher, dtype="float32" if device.type == "cpu" else "auto", attn_implementation=attention
+        )
+    is_placed = hasattr(teacher, "hf_device_map")  # accelerate would go on sending its inputs to the old devices
+    return (teacher if is_placed else teacher.to(device)).eval()

@@ -1,0 +1,55 @@
+"""The training loss of any causal LM, in memory that does not grow with length x vocabulary."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from ..modeling.inputs import IGNORED
+from ..utils.distillation import token_divergences
+from ..utils.losses import cross_entropy, deferred_logits, token_chunks
+
+
+def summed_losses(
+    model: PreTrainedModel,
+    batch: dict[str, Any],
+    *,
+    label_smoothing: float = 0.0,
+    teacher: PreTrainedModel | None = None,
+    teacher_weight: float = 0.0,
+    teacher_autocast: Callable[[], AbstractContextManager[object]] = nullcontext,
+    wrapper: Callable[..., Any] | None = None,
+    is_sharded: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """(1 - w) * cross-entropy + w * KL(teacher || model), and the model's auxiliary loss, each summed over the targets.
+
+    `batch` has `input_ids`, `position_ids` and unshifted `labels`, all (B, T).
+    """
+    targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+    is_target = targets != IGNORED
+    student = deferred_logits(model, batch, wrapper, is_sharded)
+    columns = [student.hidden[is_target.to(student.hidden.device)], targets[is_target]]
+    if teacher is not None:
+        with torch.no_grad(), teacher_autocast():
+            # A stock model keeps packed documents apart only when it has neither a mask nor a cache.
+            taught = deferred_logits(teacher, {name: batch[name] for name in ("input_ids", "position_ids")})
+        columns.append(taught.hidden[is_target.to(taught.hidden.device)])
+
+    def chunk_loss(rows: Tensor, wanted: Tensor, teacher_rows: Tensor | None = None) -> Tensor:
+        logits = student.logits(rows)
+        loss = cross_entropy(logits, wanted, label_smoothing).sum()
+        if teacher_rows is None:
+            return loss
+        with torch.no_grad(), teacher_autocast():
+            teacher_logits = taught.logits(teacher_rows).to(logits.device)
+        return (1 - teacher_weight) * loss + teacher_weight * token_divergences(logits, teacher_logits).sum()
+
+    # The backward pass computes each chunk's logits again, but for the last, with which it starts.
+    *earlier, last = token_chunks(model, *columns)
+    loss = sum(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in earlier) + chunk_loss(*last)
+    return loss, student.aux_loss * is_target.sum().to(loss)
