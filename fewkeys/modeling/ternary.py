@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..integrations.hub.adapter import SPLITTING_INITS
+from ..integrations.hub.naming import splits_weights
 from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..integrations.trainer import callers
 from ..ops.modes import is_transformed
@@ -113,7 +113,8 @@ def _add_adapter(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _check_init(config: Any, advice: str) -> None:
-    if str(init := getattr(config, "init_lora_weights", None)).lower().startswith(SPLITTING_INITS):
+    if splits_weights(config):
+        init = config.init_lora_weights
         raise ValueError(
             f"init_lora_weights={init!r} moves part of the ternary weights into an adapter that is not rounded with "
             f"them, which changes the logits. {advice} the default init_lora_weights or fewkeys.lora_config(model)."

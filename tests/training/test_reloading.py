@@ -54,6 +54,13 @@ def new(dense, folder):
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).eval()
 
 
+def trained(dense, folder):
+    model = saved(dense, folder)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return model
+
+
 def copied(dense, folder):
     model = copy.deepcopy(converted(dense, folder))
     model.lm_head.weight.data *= 2
@@ -71,7 +78,7 @@ def switched(dense, folder):
     return model
 
 
-UNSAVED = [converted, overridden, edited, new, copied, stock, switched]
+UNSAVED = [converted, overridden, edited, new, trained, copied, stock, switched]
 
 
 def with_adapter(model, **options):

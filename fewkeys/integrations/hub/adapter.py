@@ -13,10 +13,9 @@ from transformers import PreTrainedModel
 
 from ..trainer import callers
 from .folder import destination, link_or_copy
-from .naming import Provenance, local_folder, saved_config, track, tracked
+from .naming import Provenance, local_folder, saved_config, splits_weights, track, tracked
 
 BASE_FOLDER = "_base_model"  # Trainer uploads nothing that starts with an underscore
-SPLITTING_INITS = ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")  # these take the adapter out of the weight
 
 
 def track_model(model: PreTrainedModel) -> Provenance:
@@ -92,7 +91,7 @@ def _name_base(config: Any, owners: list[Provenance], adapter: Path) -> None:
     except ValueError as error:  # raising would end a training run, and the adapter itself is worth having
         warnings.warn(f"The adapter is saved without its base. {error}", stacklevel=1)
         config.base_model_name_or_path = str(adapter / "save-the-base-model-first")
-    if str(getattr(config, "init_lora_weights", "")).lower().startswith(SPLITTING_INITS):
+    if splits_weights(config):
         config.init_lora_weights = True  # these weights are split already
 
 

@@ -75,6 +75,7 @@ class PortableModel(QuantizableModel):
     ) -> Any:
         """Uploads the weights, config, code and card in one commit. Takes transformers' usual options."""
         with tempfile.TemporaryDirectory() as folder:
+            self.provenance.is_saved()  # which forgets a place whose weights are out of date
             before = self.provenance.stored_name, self.provenance.saved_settings, self.provenance.files
             self.save_pretrained(folder, max_shard_size=max_shard_size)
             self.provenance.record(*before)

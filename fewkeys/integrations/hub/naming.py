@@ -44,6 +44,7 @@ class Provenance:
         self.stock_attention: str | None = None  # our name that a stock model took
         self.files: Path | None = None  # the local folder with the weights
         self.saved_settings: dict[str, Any] | None = None  # None while the weights are only in memory
+        self.samples: dict[str, Tensor] = {}  # of the stored weights, to tell when those in memory have moved on
         self.temporary: dict[str, str] = {}  # folders, by the settings that they hold
         _LIVE.add(self)
 
@@ -71,7 +72,17 @@ class Provenance:
         """Whether the stored name opens as this model, given its `attn_implementation`."""
         if self.stock_attention and not self.is_sparse_stock():
             return True
+        if self.saved_settings is not None and self._has_new_weights():
+            self.saved_settings, self.files, self.temporary = None, None, {}
         return self.saved_settings == self.settings() and (self.files is None or self.files.exists())
+
+    def _has_new_weights(self) -> bool:
+        """Training and merging move nearly every number of a tensor, so a few of each show them."""
+        adapters = vars(self.model).get("peft_config", {}).values()
+        if not self.samples or _is_merged(self.model) or any(map(splits_weights, adapters)):
+            return False  # PEFT redoes these on the stored weights
+        pairs = ((self.samples.get(name), now) for name, now in _samples(self.model).items())
+        return any(then is not None and not torch.equal(then.to(now.dtype), now) for then, now in pairs)
 
     def is_sparse_stock(self) -> bool:
         return bool(self.stock_attention) and (
@@ -81,6 +92,7 @@ class Provenance:
     def record(self, name: str, settings: dict[str, Any] | None, files: Path | None) -> None:
         """Notes that `name` holds the weights, with these settings."""
         vars(self.model.config)[_NAME], self.saved_settings, self.files, self.temporary = name, settings, files, {}
+        self.samples = {} if settings is None or self.stock_attention else _samples(self.model)
         for module in self.model, self.model.base_model:  # PEFT reads this entry, and not the attribute
             vars(module)["name_or_path"] = name if self.is_saved() and not self.stock_attention else ""
 
@@ -120,13 +132,9 @@ class Provenance:
 
     def weights(self) -> dict[str, Tensor]:
         """The tensors in memory, without adapters, under the names that they have in a checkpoint."""
-        model = self.model
-        tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-        plain = {re.sub(r"\.(base_layer|original_module)(?=\.)", "", name): x.data for name, x in tensors.items()}
-        wanted = self.empty_model().state_dict()
-        if any(getattr(module, "merged_adapters", None) for module in model.modules()) or any(
-            type(plain.get(name)) is not Tensor or plain[name].is_meta or plain[name].shape != x.shape
-            for name, x in wanted.items()
+        plain, wanted = _plain_tensors(self.model), self.empty_model().state_dict()
+        if _is_merged(self.model) or any(
+            name not in plain or plain[name].shape != x.shape for name, x in wanted.items()
         ):
             raise ValueError(
                 "This model is saved nowhere, and its weights cannot be read back since they are sharded, offloaded, "
@@ -138,6 +146,33 @@ class Provenance:
         name = type(self.model).__name__.removeprefix("FSDP")  # fully_shard subclasses the model
         with torch.device("meta"):
             return next(x for x in type(self.model).__mro__ if x.__name__ == name)(copy.deepcopy(self.model.config))
+
+
+def splits_weights(adapter_config: Any) -> bool:
+    """Whether the adapter starts as a part that is taken out of the weights."""
+    init = str(getattr(adapter_config, "init_lora_weights", None)).lower()
+    return init.startswith(("pissa", "olora", "loftq", "corda", "astra", "lora_ga"))
+
+
+def _is_merged(model: nn.Module) -> bool:
+    return any(vars(module).get("merged_adapters") for module in model.modules())
+
+
+def _plain_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """By their names without PEFT's wrappers. Sharded, offloaded and quantised ones are left out."""
+    return {
+        re.sub(r"\.(base_layer|original_module)(?=\.)", "", name): x.data
+        for name, x in model.named_parameters(remove_duplicate=False)
+        if type(x) is nn.Parameter and x.is_floating_point() and not x.is_meta
+    }
+
+
+def _samples(model: nn.Module) -> dict[str, Tensor]:
+    """About 64 evenly spaced numbers of each weight, by name and shape."""
+    return {
+        f"{name} {list(x.shape)}": x.flatten()[:: x.numel() // 64 + 1].to("cpu", copy=True)
+        for name, x in _plain_tensors(model).items()
+    }
 
 
 def settings_of(config: PreTrainedConfig) -> dict[str, Any]:
