@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -11,10 +12,15 @@ CACHE_NAME = "cache" if any(field.name == "cache" for field in fields(CausalLMOu
 CACHE_NAMES = ("cache", "past_key_values")
 
 
-def prompt_length(generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
+def prompt_length(generation_config: GenerationConfig, model_kwargs: dict[str, Any], input_ids: Tensor) -> int:
     """The cached and new tokens of a call to generate. 5.27 drops a mask of all ones, and notes its length."""
     mask = model_kwargs.get("attention_mask")
-    return generation_config._mask_length if mask is None else mask.shape[1]
+    return getattr(generation_config, "_mask_length", input_ids.shape[1]) if mask is None else mask.shape[1]
+
+
+def drafting_options(generation_config: GenerationConfig) -> dict[str, Any]:
+    """For `activate_past_recording` on an assistant's cache. In 5.17 it takes none."""
+    return {"recurrent_states_to_keep": generation_config.num_assistant_tokens} if CACHE_NAME == "cache" else {}
 
 
 class WholeAdapters:

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fewkeys
-from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS
 from fewkeys.conversion.fitting import RECIPES
+from fewkeys.modeling.mechanisms import MECHANISMS
 from tests.data.words import BOS, word_tokenizer, words
 from tests.stock.families import BUDGETS, SIZES, assert_close, assert_differs, generated_logits, logits, tiny_model
 
@@ -36,7 +36,8 @@ def stand_in(monkeypatch):
     """Puts a tiny model in a folder with the examples' model id as its path, and scales the defaults down to suit."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for mechanism, budget in BUDGETS.items():
-        monkeypatch.setitem(PRETRAINED_DEFAULTS, mechanism, PRETRAINED_DEFAULTS[mechanism] | budget)
+        config_class = MECHANISMS[mechanism].config_class
+        monkeypatch.setattr(config_class, "pretrained_defaults", config_class.pretrained_defaults | budget)
     monkeypatch.setitem(RECIPES, "growing_memory", RECIPES["growing_memory"]._replace(steps=4))
     Path("books").mkdir()
     Path("books/book.txt").write_text(words(random.Random(0).choices(range(3, 97), k=9000)))

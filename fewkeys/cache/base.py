@@ -1,93 +1,163 @@
-"""What the four caches have in common."""
+"""What every mechanism's cache has in common, on our backbone and on stock models."""
 
+import math
 import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from ..configuration.base import FewKeysConfig, is_count
+from ..configuration.stock import is_stock, mechanism_config
 from ..ops.layout import Layout
+from ..ops.modes import is_transformed
+from ..utils.devices import layer_devices
 from .file import read_cache_file, write_cache_file
+from .fingerprint import Fingerprint, check_same_settings, fingerprint, format_1_fingerprint
 from .layer import CacheLayer
-from .origin import Origin, check_same_model, check_same_settings, describe, device_of, precision_of
-from .record import TokenRecord
-from .storage import Bounds, Store
+from .metadata import SequenceMetadata
+from .recurrent import RecurrentLayer, recurrent_layers
+from .storage import Bounds, select_rows
 
 _BACKBONE_FIELDS = ("mechanism", "vocab_size", "hidden_size", "num_hidden_layers", "num_key_value_heads", "head_dim")
+_MOST_SNAPSHOTS = 3
+
+Snapshot = list[dict[str, Tensor]]  # for each layer, what later tokens overwrite
+
+
+class StockForward(Protocol):
+    """The forward of a stock model that is running, which answers transformers' calls to the cache."""
+
+    n_past: int | Tensor
+
+    def update(self, k: Tensor, v: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]: ...
 
 
 def _signature(config: FewKeysConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _BACKBONE_FIELDS + config.cache_fields}
+    values = {name: getattr(config, name) for name in _BACKBONE_FIELDS + config.cache_fields}
+    return {name: list(value) if isinstance(value, list | tuple) else value for name, value in values.items()}
 
 
 class FewKeysCache(Cache):
     """A model's cache. It grows as needed, or with `max_cache_len` is fixed, so that decoding can be compiled."""
 
-    mechanism: ClassVar[str]
-    layer_class: ClassVar[type[CacheLayer]]
+    config_class: ClassVar[type[FewKeysConfig]]
+    layer_class: ClassVar[type[CacheLayer]] = CacheLayer
 
-    def __init__(self, config: FewKeysConfig, max_cache_len: int | None = None) -> None:
-        if getattr(config, "mechanism", None) != self.mechanism:
+    def __init__(self, config: PreTrainedConfig, max_cache_len: int | None = None) -> None:
+        self.mechanism = self.config_class.mechanism
+        if not isinstance(config, PreTrainedConfig) or getattr(config, "mechanism", self.mechanism) != self.mechanism:
             raise ValueError(
-                f"{type(self).__name__} needs the config of a {self.mechanism} model, not a {type(config).__name__}. "
-                "A stock model uses transformers' own caches; fewkeys.convert gives one that uses ours."
+                f"{type(self).__name__} needs the config of a {self.mechanism} model, not a {type(config).__name__}."
             )
         if max_cache_len is not None and not is_count(max_cache_len, 1):
             raise ValueError(f"max_cache_len must be None or an integer of at least 1, but is {max_cache_len!r}.")
-        capacity = max_cache_len and -(-max_cache_len // config.alignment) * config.alignment
-        super().__init__(layers=[self.layer_class(config, n, capacity) for n in range(config.num_hidden_layers)])
-        self.signature = _signature(config)
-        self.record = TokenRecord(config.alignment, capacity)
-        self.origin = Origin()
-        self.precision: str | None = None  # the model's when it filled the cache
-        self.is_recording = False
-        self.mid_forward = False
+        self.max_cache_length = max_cache_len
+        self.recurrent_layers = recurrent_layers(config) if is_stock(config) else {}
+        self.is_recording = self.is_drafting = self.mid_forward = False
+        self.is_temporary = False  # it lives for one call of generate, so no other model or prompt can meet it
+        self.fingerprint: Fingerprint | None = None  # of the model when it filled the cache
+        self.snapshots: dict[int, Snapshot] = {}  # by column, where windows or recurrent layers can go back to
+        self.stock_forward: StockForward | None = None
+        super().__init__(layers=[])
+        self._build(mechanism_config(self.config_class, config))
 
-    def check_fits(self, decoder: PreTrainedModel, batch_size: int) -> None:
-        """Raises unless this decoder can continue from the cache, with this many rows."""
+    def _build(self, config: FewKeysConfig) -> None:
+        capacity = self.max_cache_length and -(-self.max_cache_length // config.alignment) * config.alignment
+        self.config, self.signature = config, _signature(config)
+        self.metadata = SequenceMetadata(config.alignment, capacity)
+        self.attention_layers = [self.layer_class(config, n, capacity) for n in range(config.num_hidden_layers)]
+        self.layers = [self.recurrent_layers.get(n, layer) for n, layer in enumerate(self.attention_layers)]
+        self._set_recording(self.is_recording)
+
+    # What a model calls.
+
+    @classmethod
+    def for_forward(cls, model: PreTrainedModel, given: Any, use_cache: bool | None) -> Any:
+        """The cache that was given, or a new one where transformers would make one, except in training."""
+        checkpointing = model.training and torch.is_grad_enabled() and model.is_gradient_checkpointing
+        if given is None:
+            if use_cache is None:
+                use_cache = not model.training and getattr(model.config.get_text_config(), "use_cache", False)
+            return cls(model.config) if use_cache and not checkpointing else None
+        # By name: a checkpoint's copy of this code and the installed package may meet in one process.
+        if getattr(given, "mechanism", None) != (mechanism := cls.config_class.mechanism):
+            raise ValueError(
+                f"A {mechanism} model cannot use a {type(given).__name__}. "
+                f"Pass {cls.__name__}(model.config), or no cache."
+            )
+        if checkpointing:
+            raise ValueError("Gradient checkpointing would write to the cache twice. Pass no cache, or turn it off.")
+        return given
+
+    def check_model(self, model: PreTrainedModel, n_tokens: float = math.inf) -> None:
+        """Raises unless this model, without its head, is the one that filled the cache. An empty cache adopts it."""
         self._check_whole()
-        if not torch.compiler.is_compiling():
-            check_same_settings(self.signature, _signature(decoder.config))
-            if self.origin.is_gone:
-                raise ValueError(
-                    "The model that filled this cache is gone, so there is no telling whether this is the same one. "
-                    "Use a new cache. To outlive its model, a cache must be saved with cache.save."
-                )
-            if (writer := self.origin.decoder) is not None and writer is not decoder:
-                check_same_model(describe(writer), describe(decoder))
-            if self.precision not in (None, precision := precision_of(decoder)):
-                raise ValueError(
-                    f"The cache was filled in {self.precision}, but the model runs in {precision}. Use a new cache."
-                )
+        config = mechanism_config(self.config_class, model.config)
+        is_empty = self.batch_size == -1
+        if is_empty and self.signature != _signature(config):
+            self._build(config)  # the settings have changed since the cache was built
+        check_same_settings(self.signature, _signature(config))
+        self.config = config
+        if is_transformed():  # torch.func has put tensors without storage in the weights' place
+            return
+        if is_empty and not self.is_temporary:
+            self.fingerprint = fingerprint(model, config, n_tokens)
+        elif self.fingerprint is not None:
+            self.fingerprint.check_same(fingerprint(model, config, n_tokens))
+
+    def check_batch(self, batch_size: int) -> None:
+        self._check_whole()
         if self.batch_size not in (-1, batch_size):
             raise ValueError(
                 f"The cache holds {self.batch_size} rows, but the input has {batch_size}. "
                 "Use batch_repeat_interleave or batch_select_indices, or a new cache."
             )
 
-    def begin(self, decoder: PreTrainedModel, mask: Tensor, length: int, starts: Tensor | None) -> Layout:
-        """Checks that the cache fits this forward, and lays out its tokens. `end` follows the last layer."""
-        self.check_fits(decoder, len(mask))
-        layout = self.record.advance(mask, length, starts)
-        if not torch.compiler.is_compiling() and self.origin.decoder is not decoder:
-            self.origin, self.precision = Origin(decoder), precision_of(decoder)
+    def begin(self, mask: Tensor, ids: Tensor, positions: Tensor | None, starts: Tensor | None) -> Layout:
+        """Records a forward's tokens, and returns their layout. `end` follows the last layer."""
+        self.check_batch(len(mask))
+        layout = self.metadata.advance(mask, ids, positions, starts)
         self.mid_forward = True
         return layout
 
     def end(self) -> None:
         self.mid_forward = False
 
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self._running().update(keys, values, layer_idx)
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        """transformers hands this to the mask function unread. No other channel reaches every family's layers."""
+        return self._running()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        n_past = self._running().n_past
+        return n_past + query_length if isinstance(n_past, int) else self.get_max_length(), 0
+
+    def _running(self) -> StockForward:
+        if self.stock_forward is None:
+            raise ValueError(
+                f'{type(self).__name__} serves only models that attend by "{self.mechanism}". Call '
+                f'model.set_attn_implementation("{self.mechanism}"), or give the model one of transformers\' caches.'
+            )
+        return self.stock_forward
+
+    # Sizes.
+
     @property
     def batch_size(self) -> int:
         """-1 while the cache is empty."""
-        if not self.record.is_empty:
-            return len(self.record.tensors["seen"])
-        for layer in self.layers:  # an attention module on its own writes only its layer
-            if layer.tensors:
-                return min([tensor.shape[0] for tensor in layer.tensors.values()])
+        if not self.metadata.is_empty:
+            return len(self.metadata.n_columns.tensor)
+        for layer in self.attention_layers:  # an attention module on its own writes only its layer
+            if tensors := layer.tensors:
+                return min([tensor.shape[0] for tensor in tensors.values()])
         return -1
 
     @property
@@ -95,64 +165,142 @@ class FewKeysCache(Cache):
         return self.batch_size != -1
 
     @property
-    def nbytes(self) -> int:
-        """The bytes that the layers have in use, without spare capacity."""
-        slots = (self.record.bounds or Bounds(torch.zeros(1), torch.zeros(1))).stop
-        return sum(layer.nbytes(slots) for layer in self.layers)
+    def is_compileable(self) -> bool:
+        return self.metadata.capacity is not None
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.record.seen
+    @property
+    def is_linear(self) -> list[bool]:
+        return [False] * len(self.layers)  # or generate would take a model whose every layer is hybrid for a Mamba
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the layers have in use, without spare capacity or snapshots."""
+        slots = (self.metadata.bounds or Bounds(torch.zeros(1), torch.zeros(1))).stop
+        recurrent = sum(x.nbytes for layer in self.recurrent_layers.values() for x in layer.tensors.values())
+        return recurrent + sum(layer.nbytes(slots) for layer in self.attention_layers)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """Columns seen. Inside a stock model's forward, those before it, which a static step has only as a tensor."""
+        return self.metadata.seen if self.stock_forward is None else self.stock_forward.n_past
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
-        return self.record.capacity or -1
+        return self.metadata.capacity or -1
+
+    # Going back.
 
     @property
     def is_croppable(self) -> bool:
         """Where this holds, generate may run a step ahead and undo it, for which it turns recording on for good."""
-        return self.is_recording or not any(layer.forgets for layer in self.layers)
+        if self.recurrent_layers and not self.is_drafting:
+            return False
+        return self.is_recording or not any(layer.forgets for layer in self.attention_layers)
 
-    def activate_past_recording(self, **_: Any) -> None:
+    def activate_past_recording(self, **options: Any) -> None:
         """From now on windows keep what leaves them, so that any later token can be cropped."""
-        self.is_recording = True
-        with self._in_place():
-            for layer in self.layers:
-                if layer.window is not None:
-                    layer.window.start_recording(self._bounds_for(layer, self.record.bounds))
+        if self.is_drafting:  # transformers crops recurrent layers by the draft, and by no more
+            for layer in self.recurrent_layers.values():
+                layer.activate_past_recording(**options)
+        elif self.recurrent_layers:
+            self.take_snapshot()
+        self._set_recording(True)
 
     def deactivate_past_recording(self) -> None:
         """Shrinks every window back to its size."""
-        self.is_recording = False
-        now = None if self.mid_forward else self.record.bounds
+        self._set_recording(False)
+
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        """For assisted decoding, which turns recording on. Afterwards it is as the user had it."""
+        was_recording, self.is_drafting = self.is_recording, True
+        try:
+            yield
+        finally:
+            self.is_drafting = False
+            for layer in self.recurrent_layers.values():
+                layer.stop_drafting()
+            self._set_recording(was_recording)
+
+    def _set_recording(self, recording: bool) -> None:
+        self.is_recording = recording
+        now = None if self.mid_forward else self.metadata.bounds
         with self._in_place():
-            for layer in self.layers:
+            for layer in self.attention_layers:
                 if layer.window is not None:
-                    layer.window.stop_recording(self._bounds_for(layer, now))
+                    layer.window.set_recording(recording, _on_device(now, layer))
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Whether a crop alone could not return to the present after further tokens."""
+        has_windows = any(layer.window is not None for layer in self.attention_layers)
+        return not self.is_temporary and (bool(self.recurrent_layers) or (has_windows and not self.is_recording))
+
+    def take_snapshot(self) -> None:
+        """Lets `crop` return to this column. The earliest snapshot and the newest ones are kept."""
+        if self.metadata.seen and self.needs_snapshots:
+            self.snapshots[self.metadata.seen] = [layer.snapshot() for layer in self._all_layers()]
+            if len(self.snapshots) > _MOST_SNAPSHOTS:
+                del self.snapshots[sorted(self.snapshots)[1]]
+
+    def nearest_crop(self, columns: int) -> int:
+        """The most columns, up to these, that a crop can leave."""
+        if columns in (0, self.metadata.seen) or self._remembers(columns):
+            return columns
+        return max((column for column in self.snapshots if column <= columns), default=0)
 
     def crop(self, tokens_to_remove: int) -> None:
         """crop(-n) drops the newest n tokens."""
         change = int(tokens_to_remove)
         if change > 0:
             raise ValueError(f"crop takes minus the number of tokens to drop, such as -{change}, but got {change}.")
-        if change == 0 or (now := self.record.bounds) is None:
+        if (now := self.metadata.bounds) is None:
             return
+        if change == 0:
+            return self._crop_drafts(0)
         self._check_whole()
-        columns = self.record.seen + change
-        if columns <= 0:
+        if (columns := self.metadata.seen + change) <= 0:
             return self.reset()
-        then = self.record.bounds_after(columns)
-        changes = [(layer, self._bounds_for(layer, now), self._bounds_for(layer, then)) for layer in self.layers]
-        for layer, *bounds in changes:
-            if layer.window is not None:
-                layer.window.check_crop(*bounds)
+        if not (remembers := self._remembers(columns)) and columns not in self.snapshots:
+            raise ValueError(
+                "This crop needs a state that a recurrent layer has overwritten. Call cache.activate_past_recording() "
+                "at the point to which you want to return."
+                if self.recurrent_layers
+                else "This crop needs keys that a window has forgotten. Call cache.activate_past_recording() before "
+                "adding the tokens that you may want to drop."
+            )
+        then = self.metadata.bounds_after(columns)
         with self._in_place():
-            for layer, *bounds in changes:
-                layer.crop(*bounds)
-            self.record.crop(columns)
+            for layer in self.attention_layers:
+                if layer.tensors:
+                    layer.crop(_on_device(now, layer), _on_device(then, layer))
+            self.metadata.crop(columns)
+            if remembers:
+                self._crop_drafts(change)
+            else:
+                for either, snapshot in zip(self._all_layers(), self.snapshots[columns], strict=True):
+                    either.return_to(snapshot)
+                self._set_recording(self.is_recording)
+        self.snapshots = {column: snapshot for column, snapshot in self.snapshots.items() if column <= columns}
+
+    def _remembers(self, columns: int) -> bool:
+        """Whether the layers themselves still hold what the token after these columns needs."""
+        now, then = self.metadata.bounds, self.metadata.bounds_after(columns)
+        return (not self.recurrent_layers or self.is_drafting) and all(
+            layer.window.can_crop(_on_device(now, layer), _on_device(then, layer))
+            for layer in self.attention_layers
+            if layer.window is not None
+        )
+
+    def _crop_drafts(self, change: int) -> None:
+        for layer in self.recurrent_layers.values():
+            if layer.record_past and layer.tensors:
+                layer.crop(change)
 
     def reset(self) -> None:
         for store in self._stores():
             store.clear()
-        self.origin, self.precision, self.mid_forward = Origin(), None, False
+        self.snapshots, self.mid_forward = {}, False
+
+    # Rows.
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -168,50 +316,54 @@ class FewKeysCache(Cache):
         with self._in_place():
             for store in self._stores():
                 store.select_rows(rows, batch_size)
+            for tensors in (layer for snapshot in self.snapshots.values() for layer in snapshot):
+                tensors.update({name: select_rows(x, rows, batch_size) for name, x in tensors.items()})
+
+    # Files. A tensor is named "store.part", or in a snapshot "store.part.column".
 
     @torch.no_grad()
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes what is in use to one safetensors file, with a description of the model that filled the cache."""
+        """Writes what is in use to one safetensors file, with the fingerprint of the model that filled the cache."""
         self._check_whole()
-        if (decoder := self.origin.decoder) is None or (bounds := self.record.bounds) is None:
-            raise ValueError("This cache is empty, or its model is gone. Save it after a model has read into it.")
-        tensors = {
-            f"{n}.{name}": tensor
-            for n, store in enumerate(self._stores())
-            for name, tensor in store.in_use(bounds.stop).items()
-        }
-        header = {"model": describe(decoder), "precision": self.precision, "is_recording": self.is_recording}
-        write_cache_file(Path(path), tensors, header)
+        if self.fingerprint is None or (bounds := self.metadata.bounds) is None:
+            raise ValueError("This cache is empty. Save it after a model has read into it.")
+        tensors = {}
+        for n, store in enumerate(self._stores()):
+            tensors |= {f"{n}.{name}": x for name, x in store.in_use(bounds.stop).items()}
+        for column, snapshot in self.snapshots.items():
+            for n, parts in enumerate(snapshot, 1):
+                tensors |= {f"{n}.{name}.{column}": x.cpu().contiguous() for name, x in parts.items()}
+        write_cache_file(Path(path), tensors, {"model": self.fingerprint._asdict(), "is_recording": self.is_recording})
 
     @classmethod
     @torch.no_grad()
     def load(cls, path: str | os.PathLike[str], model: PreTrainedModel, max_cache_len: int | None = None) -> Self:
         """Opens a saved cache on the model's devices, if this model wrote it. `max_cache_len` makes it static."""
-        if not hasattr(model, "get_decoder"):
+        if not isinstance(model, torch.nn.Module):
             raise ValueError(f"load takes the model, to compare its weights, not a {type(model).__name__}.")
-        cache = cls(model.config, max_cache_len)
-        tensors, header = read_cache_file(Path(path))
-        decoder = model.get_decoder()
-        check_same_model(header["model"], describe(decoder))
-        cache.record.check_room(max(int(tensors["0.seen"].max()), int(tensors["0.bounds"].max())))
-        stores, modules = cache._stores(), [decoder.embed_tokens, *decoder.layers]
+        base = next(module for module in model.modules() if isinstance(module, PreTrainedModel)).base_model
+        cache = cls(base.config, max_cache_len)
+        tensors, header, version = read_cache_file(Path(path))
+        saved, current = Fingerprint(**header["model"]), fingerprint(base, cache.config)
+        if version == 1:
+            precision = header["precision"].split()  # "torch.float32", perhaps with "under torch.bfloat16 autocast"
+            saved.settings["autocast"] = len(precision) > 1 and precision[2]
+        autocast = {"autocast": saved.settings["autocast"]}  # compared in the forward, since loading needs none
+        comparable = format_1_fingerprint(base, cache.config) if version == 1 else current
+        saved.check_same(comparable._replace(settings=comparable.settings | autocast))
+        cache.fingerprint = current._replace(settings=current.settings | autocast)
+
+        first, *by_layer = layer_devices(base, len(cache.layers))
+        devices = [first, *by_layer, *(by_layer[n] for n in cache.recurrent_layers)]
+        found: dict[int, Snapshot] = defaultdict(lambda: [{} for _ in devices])
         for key, tensor in tensors.items():
-            n, name = key.split(".")
-            stores[int(n)].restore(name, tensor.to(device_of(modules[int(n)])))
-        cache.origin, cache.precision = Origin(decoder), header["precision"]
-        if header["is_recording"]:
-            cache.activate_past_recording()
-        else:
-            cache.deactivate_past_recording()  # a static cache has its rings before the first compiled step
+            n, name, *column = key.split(".")
+            found[int(*column)][int(n)][name] = tensor.to(devices[int(n)])
+        for store, parts in zip(cache._stores(), found.pop(0), strict=True):
+            store.restore(parts)
+        cache.snapshots = {column: snapshot[1:] for column, snapshot in found.items()}
+        cache._set_recording(header["is_recording"])  # a static cache has its rings before the first compiled step
         return cache
-
-    def update(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        raise ValueError(
-            f"{type(self).__name__} serves only fewkeys' {self.mechanism} models. "
-            "Give this model one of transformers' caches, or convert it with fewkeys.convert."
-        )
-
-    get_mask_sizes = update  # a stock model asks for this first
 
     def offload(self, *_: Any, **__: Any) -> None:
         raise ValueError(f"{type(self).__name__} cannot be offloaded. Leave cache_implementation unset.")
@@ -227,13 +379,13 @@ class FewKeysCache(Cache):
         tracked = (tensor.requires_grad for store in self._stores() for tensor in store.tensors.values())
         return torch.set_grad_enabled(torch.is_grad_enabled() and any(tracked))
 
-    def _stores(self) -> list[Store]:
-        return [self.record, *self.layers]
+    def _all_layers(self) -> list[CacheLayer | RecurrentLayer]:
+        return [*self.attention_layers, *self.recurrent_layers.values()]
 
-    @staticmethod
-    def _bounds_for(layer: CacheLayer, bounds: Bounds | None) -> Bounds | None:
-        """The bounds on the layer's device."""
-        if bounds is None or not layer.tensors:
-            return bounds
-        device = next(iter(layer.tensors.values())).device
-        return Bounds(bounds.start.to(device), bounds.stop.to(device))
+    def _stores(self) -> list[SequenceMetadata | CacheLayer | RecurrentLayer]:
+        return [self.metadata, *self._all_layers()]
+
+
+def _on_device(bounds: Any, layer: CacheLayer) -> Any:
+    device = layer.device
+    return bounds if bounds is None or device is None else Bounds(bounds.start.to(device), bounds.stop.to(device))

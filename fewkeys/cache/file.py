@@ -1,8 +1,9 @@
-"""A cache on disk: one safetensors file, whose metadata holds a format version and a JSON header."""
+"""A cache on disk: one safetensors file, whose metadata holds a format version, a JSON header and a checksum."""
 
 import json
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +11,51 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-FORMAT_VERSION = 1
+from .fingerprint import checksum
+
+FORMAT_VERSION = 2  # 2 added the tokens, snapshots, the file's checksum and checksums of whole weights
 _VERSION_KEY = "fewkeys_cache_format"
+_AGAIN = "Read the prompt again, and call cache.save."
 
 
 def write_cache_file(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-    """The file appears whole or not at all, and replaces only another cache."""
+    """The file appears whole or not at all, replaces only another cache, and is readable by its owner alone."""
     if path.exists() and _VERSION_KEY not in _metadata(path):
         raise FileExistsError(f"{path} exists and is not a saved cache. Choose another name, or remove it.")
     path.parent.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(header)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        save_file(tensors, draft, {_VERSION_KEY: str(FORMAT_VERSION), "header": json.dumps(header)})
+        try:
+            metadata = {_VERSION_KEY: str(FORMAT_VERSION), "header": text, "checksum": _checksum(tensors, text)}
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+        draft.chmod(0o600)  # it holds the prompt
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)
 
 
-def read_cache_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_cache_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+    """The tensors, the header and the format."""
     metadata = _metadata(path)
-    if _VERSION_KEY not in metadata:
-        raise ValueError(f"{path} is truncated, or is not a saved cache. Read the prompt again, and call cache.save.")
-    if metadata[_VERSION_KEY] != str(FORMAT_VERSION):
+    if (version := metadata.get(_VERSION_KEY)) is None:
+        raise ValueError(f"{path} is truncated, or is not a saved cache. {_AGAIN}")
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ValueError(
-            f"{path} has cache format {metadata[_VERSION_KEY]}, and this fewkeys reads format {FORMAT_VERSION}. "
+            f"{path} has cache format {version}, and this fewkeys reads formats up to {FORMAT_VERSION}. "
             "Upgrade fewkeys to open it."
         )
-    return load_file(path), json.loads(metadata["header"])
+    tensors, text = load_file(path), metadata.get("header", "")
+    if (version != "1" or "checksum" in metadata) and metadata.get("checksum") != _checksum(tensors, text):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum. {_AGAIN}")
+    return tensors, json.loads(text), int(version)
+
+
+def _checksum(tensors: dict[str, Tensor], header: str) -> str:
+    listed = [(name, list(x.shape), str(x.dtype), int(checksum(x))) for name, x in sorted(tensors.items())]
+    return str(zlib.crc32(json.dumps([header, listed]).encode()))
 
 
 def _metadata(path: Path) -> dict[str, str]:

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..configuration.base import FewKeysConfig
+from ..configuration.growing_memory import GrowingMemoryConfig
 from ..ops.layout import Layout
 from ..ops.rows import take
 from ..ops.types import accumulation_dtype
@@ -15,11 +15,11 @@ from .window import Window
 def _running_sums(v: Tensor, past: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """`past` plus the sums of v up to each token, and the last of them in the type of `past`.
 
-    Short runs are summed side by side: one long scan is slow on a GPU, and drifts in float32.
+    Short chunks are summed side by side: one long scan is slow on a GPU, and drifts in float32.
     """
     length = v.shape[2]
-    run = min(length, 128)
-    within = F.pad(v.to(dtype), (0, 0, 0, -length % run)).unflatten(2, (-1, run)).cumsum(3)
+    chunk = min(length, 128)
+    within = F.pad(v.to(dtype), (0, 0, 0, -length % chunk)).unflatten(2, (-1, chunk)).cumsum(3)
     before = torch.cat([past, within[:, :, :, -1].to(past.dtype)], 2).cumsum(2)
     return (within + before[:, :, :-1, None].to(dtype)).flatten(2, 3)[:, :, :length], before[:, :, -1:]
 
@@ -27,7 +27,8 @@ def _running_sums(v: Tensor, past: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
 class GrowingMemoryLayer(CacheLayer):
     """Only a set's first layer stores anything."""
 
-    def configure(self, config: FewKeysConfig, layer_idx: int) -> None:
+    def configure(self, config: GrowingMemoryConfig, layer_idx: int) -> None:
+        self.value_sum = self.add_state("value_sum")  # (B, Hkv, D, 1), over the open document
         layers = next(layers for layers in config.layer_sets if layer_idx in layers)
         windows = [config.at_layer("sliding_window", n) for n in layers]
         self.windows_differ = len(set(windows)) > 1
@@ -37,7 +38,8 @@ class GrowingMemoryLayer(CacheLayer):
     def running_mean(self, v: Tensor, layout: Layout) -> Tensor:
         """At each token, the mean of its document's values so far: (B, Hkv, T, D)."""
         exact = torch.float32 if v.is_mps else torch.float64
-        past = self.tensors.get("value_sum", v.new_zeros(*v.shape[:2], v.shape[3], 1, dtype=exact)).mT
+        cached = self.value_sum.value
+        past = v.new_zeros(*v.shape[:2], 1, v.shape[3], dtype=exact) if cached is None else cached.mT
         if layout.plain:
             sums, total = _running_sums(v, past, accumulation_dtype(v.dtype))
         else:
@@ -47,15 +49,15 @@ class GrowingMemoryLayer(CacheLayer):
             opened_at = (layout.opens_document * columns).cummax(1).values  # 0 for a document from the past
             sums = sums - take(torch.cat([torch.zeros_like(past), past, sums[:, :, :-1]], 2), opened_at[:, None])
             total = sums[:, :, -1:]
-        self.set("value_sum", total.mT)
+        self.value_sum.set(total.mT)
         return (sums / (layout.index + 1)[:, None, :, None]).to(v.dtype)
 
     def crop(self, now: Bounds, then: Bounds) -> None:
         super().crop(now, then)
-        if (total := self.tensors.get("value_sum")) is None:
+        if (total := self.value_sum.value) is None:
             return
         if self.window is None:
-            values = self.tensors["values"]
+            values = self.value_buffer.tensor
             slots = torch.arange(values.shape[2], device=values.device)
         else:
             values, slots = self.window.held_values(now)
@@ -65,11 +67,10 @@ class GrowingMemoryLayer(CacheLayer):
         counted = (slots >= first) & (slots < stop)
         used = counted.any(0)
         part = (values[:, :, used].to(total.dtype) * counted[:, None, used, None]).sum(2)[..., None]
-        self.set("value_sum", torch.where(same[..., None, None], total - part, part))
+        self.value_sum.set(torch.where(same[..., None, None], total - part, part))
 
 
 class GrowingMemoryCache(FewKeysCache):
     """One set of keys and values per set of layers, and a running sum for each set that writes."""
 
-    mechanism = "growing_memory"
-    layer_class = GrowingMemoryLayer
+    config_class, layer_class = GrowingMemoryConfig, GrowingMemoryLayer

@@ -1,10 +1,11 @@
-"""One layer's share of a cache."""
+"""One attention layer's share of a cache."""
 
+import torch
 from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
-from .storage import Bounds, Store
+from .storage import Bounds, Buffer, State, Store
 from .window import Keys, Window
 
 
@@ -17,12 +18,15 @@ class CacheLayer(Store):
 
     def __init__(self, config: FewKeysConfig, layer_idx: int, capacity: int | None = None, kept: bool = True) -> None:
         super().__init__(capacity, kept)
-        self.units.update(keys=1, values=1)
+        self.key_buffer, self.value_buffer = self.add_buffer("keys"), self.add_buffer("values")
         self.window: Window | None = None
-        self.configure(config, layer_idx)
+        if window := config.dense_window(layer_idx):
+            self.window = Window(self, window)
+        else:
+            self.configure(config, layer_idx)
 
     def configure(self, config: FewKeysConfig, layer_idx: int) -> None:
-        """Declares what this mechanism stores besides keys and values."""
+        """Adds what this mechanism stores besides keys and values."""
 
     @property
     def is_compileable(self) -> bool:
@@ -33,31 +37,44 @@ class CacheLayer(Store):
         """Whether a step overwrites something that a crop cannot bring back."""
         return self.window is not None
 
-    def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
-        return Keys(self.append("keys", k, layout), self.append("values", v, layout), layout)
+    @property
+    def device(self) -> torch.device | None:
+        return next((tensor.device for tensor in self.tensors.values()), None)
 
-    def extend_window(self, k: Tensor, v: Tensor, layout: Layout, ordered: bool = False) -> Keys:
-        """Like `extend`, but keeps only the window if the layer has one."""
+    def update(self, k: Tensor, v: Tensor, layout: Layout, ordered: bool = False) -> Keys:
+        """Stores the new keys and values (B, Hkv, T, D), in the window if there is one, and returns all to be read."""
         return self.extend(k, v, layout) if self.window is None else self.window.extend(k, v, layout, ordered)
+
+    def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
+        """Like `update`, for heads that keep every key."""
+        return Keys(self.key_buffer.append(k, layout), self.value_buffer.append(v, layout), layout)
 
     def crop(self, now: Bounds, then: Bounds) -> None:
         """Goes back to `then`. Entries by slot need nothing: no span reaches them until they are written again."""
         if self.window is not None:
             self.window.crop(then)
 
+    def snapshot(self) -> dict[str, Tensor]:
+        """Copies of what later tokens overwrite."""
+        copies = {name: part.value.detach() for name, part in self._overwritten().items() if part.value is not None}
+        return {
+            name: (x[:, :, :-1] if isinstance(self.parts[name], Buffer) else x).clone() for name, x in copies.items()
+        }
+
+    def return_to(self, snapshot: dict[str, Tensor]) -> None:
+        for part in self._overwritten().values():
+            part.clear()
+        self.restore(snapshot)
+
     def nbytes(self, slots: Tensor) -> int:
-        total = 0
+        total, rings = 0, () if self.window is None else self.window.rings
         for name, tensor in self.tensors.items():
-            if name in self.units:
-                total += int(self.entries_in_use(name, slots).sum()) * tensor[0, :, 0].nbytes
+            if isinstance(part := self.parts[name], Buffer):
+                total += int(self.entries_in_use(part, slots).sum()) * tensor[0, :, 0].nbytes
             else:
-                total += (tensor[:, :, :-1] if name.startswith("ring_") else tensor).nbytes
+                total += (tensor[:, :, :-1] if part in rings else tensor).nbytes
         return total
 
-
-class SparseLayer(CacheLayer):
-    """A layer of a mechanism whose config has `dense_windows`."""
-
-    def configure(self, config: FewKeysConfig, layer_idx: int) -> None:
-        if window := config.at_layer("dense_windows", layer_idx):
-            self.window = Window(self, window)
+    def _overwritten(self) -> dict[str, State]:
+        by_slot = () if self.window is None else self.window.by_slot  # a ring may replace them
+        return {name: part for name, part in self.parts.items() if not isinstance(part, Buffer) or part in by_slot}

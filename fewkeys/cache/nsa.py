@@ -4,56 +4,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..configuration.base import FewKeysConfig
+from ..configuration.nsa import NSAConfig
 from ..ops.layout import Layout
 from ..ops.rows import take
 from .base import FewKeysCache
-from .layer import SparseLayer
+from .layer import CacheLayer
+from .storage import Buffer
 
 
-class NSALayer(SparseLayer):
-    def configure(self, config: FewKeysConfig, layer_idx: int) -> None:
-        super().configure(config, layer_idx)
-        run, block = config.compress_block_size, config.select_block_size
-        self.units.update(summary_keys=run, summary_values=run, block_keys=block)
-        self.read_summaries = config.read_summaries
+class NSALayer(CacheLayer):
+    def configure(self, config: NSAConfig, layer_idx: int) -> None:
+        self.summary_keys = self.add_buffer("summary_keys", config.compress_block_size)
+        self.summary_values = self.add_buffer("summary_values", config.compress_block_size)
+        self.block_keys = self.add_buffer("block_keys", config.select_block_size)  # for select_by="key"
 
-    def summaries(
-        self, k: Tensor, v: Tensor, layout: Layout, key_map: Callable[[Tensor], Tensor] = lambda x: x
-    ) -> tuple[Tensor, ...]:
-        """Their keys and values, or their keys alone if they serve only to select blocks."""
-        if not self.read_summaries:
-            return (self.means("summary_keys", k.detach(), layout),)
-        return self.means("summary_keys", k, layout, key_map), self.means("summary_values", v, layout)
 
-    def means(
-        self, name: str, source: Tensor, layout: Layout, then: Callable[[Tensor], Tensor] = lambda x: x
-    ) -> Tensor:
-        """`then` of the mean of every run of `source`, computing only the runs that the new tokens touch.
+def block_means(
+    buffer: Buffer, source: Tensor, layout: Layout, then: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """`then` of the mean of every block of `source` (B, Hkv, N, D). Only blocks with new tokens are computed.
 
-        An unfinished run's entry is meaningless, and no span reaches it.
-        """
-        unit, n_slots = self.units[name], layout.n_slots
-        n_runs = -(-n_slots // unit)
-        if layout.fresh:
-            n_whole = n_slots // unit
-            means = source[:, :, : n_whole * unit].unflatten(2, (n_whole, unit)).mean(3)
-            return self.write_run(name, then(F.pad(means, (0, 0, 0, n_runs - n_whole))), 0)
-        if layout.plain and layout.n_new <= n_slots % unit:  # no run was finished
-            return self.reserve(name, source, n_runs)[:, :, :n_runs]
+    A block has `buffer.unit` slots. An unfinished block's entry is meaningless, and no span reaches it.
+    """
+    size, n_slots, then = buffer.unit, layout.n_slots, then or (lambda means: means)
+    n_blocks = -(-n_slots // size)
+    if layout.fresh or not buffer.kept:
+        n_whole = n_slots // size
+        means = source[:, :, : n_whole * size].unflatten(2, (n_whole, size)).mean(3)
+        return buffer.write_from(0, then(F.pad(means, (0, 0, 0, n_blocks - n_whole))))
+    if layout.plain and layout.n_new <= n_slots % size:  # no block was finished
+        return buffer.reserve(source, n_blocks)[:, :, :n_blocks]
 
-        def touched() -> tuple[Tensor, Tensor, Tensor]:
-            n_touched = 1 if layout.live.shape[1] == 1 else layout.n_new // unit + 2
-            runs = layout.first_slot // unit + torch.arange(n_touched, device=source.device)
-            slots = (runs[..., None] * unit + torch.arange(unit, device=source.device)).clamp(max=n_slots - 1)
-            return runs, runs < n_runs, slots.flatten(1)[:, None]
+    def touched() -> tuple[Tensor, Tensor, Tensor]:
+        n_touched = 1 if layout.live.shape[1] == 1 else layout.n_new // size + 2
+        blocks = layout.first_slot // size + torch.arange(n_touched, device=source.device)
+        slots = (blocks[..., None] * size + torch.arange(size, device=source.device)).clamp(max=n_slots - 1)
+        return blocks, blocks < n_blocks, slots.flatten(1)[:, None]
 
-        runs, exists, slots = layout.once(("touched runs", unit), touched)
-        return self.write(name, then(take(source, slots).unflatten(2, (-1, unit)).mean(3)), runs, exists, n_runs)
+    blocks, exists, slots = layout.once(("touched blocks", size), touched)
+    return buffer.write(then(take(source, slots).unflatten(2, (-1, size)).mean(3)), blocks, exists, n_blocks)
 
 
 class NSACache(FewKeysCache):
     """Keys, values and their summaries."""
 
-    mechanism = "nsa"
-    layer_class = NSALayer
+    config_class, layer_class = NSAConfig, NSALayer

@@ -1,6 +1,5 @@
 """Keys and values of heads that see only a window, and perhaps their document's first tokens."""
 
-import copy
 from typing import NamedTuple
 
 import torch
@@ -10,11 +9,12 @@ from ..ops.layout import Layout
 from ..ops.rows import place, put_, take
 from .storage import Bounds, Store
 
-_PARTS = ("keys", "values")
-
 
 class Keys(NamedTuple):
-    """What a forward may read. Slot s is at position s - offset, and `layout` counts in positions."""
+    """The keys and values (B, Hkv, N, D) that a forward may read.
+
+    Slot s is at position s - offset, and `layout` counts in positions.
+    """
 
     keys: Tensor
     values: Tensor
@@ -23,30 +23,29 @@ class Keys(NamedTuple):
 
 
 class Window:
-    """Holds every slot while they are few or history is being recorded, and otherwise a ring of `size` entries.
+    """Holds every slot while they are few or history is being recorded, and otherwise a ring buffer of `size` entries.
 
     The ring holds the open document: its sinks first, then token i at sinks + (i - sinks) % window.
     """
 
     def __init__(self, store: Store, window: int, sinks: int = 0) -> None:
-        # A twin with the same tensors. Pointing back at the owner would keep a dropped cache until a collection.
-        self.store = copy.copy(store)
         self.window, self.sinks, self.size = window, sinks, window + sinks
         self.recording = False
-        store.units.update({f"window_{part}": 1 for part in _PARTS})
+        self.by_slot = store.add_buffer("window_keys"), store.add_buffer("window_values")
+        self.rings = store.add_state("ring_keys"), store.add_state("ring_values")
+        self.held_from = store.add_state("held_from")  # (B, 1): sinks aside, the slots before it are forgotten
 
     @property
     def is_ring(self) -> bool:
-        return "ring_keys" in self.store.tensors
+        return self.rings[0].value is not None
 
     def extend(self, k: Tensor, v: Tensor, layout: Layout, ordered: bool = False) -> Keys:
         """Adds the new tokens. Unless `ordered`, a single query may get its window in any order."""
-        store = self.store
         if not self.is_ring:
-            seen = Keys(store.append("window_keys", k, layout), store.append("window_values", v, layout), layout)
+            seen = Keys(self.by_slot[0].append(k, layout), self.by_slot[1].append(v, layout), layout)
             if not self._outgrown(layout.n_slots):
                 return seen
-            self._fold(seen, layout)
+            self._become_ring(seen, layout)
         elif k.shape[2] == 1 and not ordered:
             seen = self._step(k, v, layout)
         else:
@@ -61,46 +60,43 @@ class Window:
     def held_values(self, now: Bounds) -> tuple[Tensor, Tensor]:
         """The values in order, and their slots (B or 1, n). Slots are right for all that a crop may drop."""
         if self.is_ring:
-            values, offset = take(self.store.tensors["ring_values"], self._in_order(now)), now.stop - self.size
+            values, offset = take(self.rings[1].tensor, self._in_order(now)), now.stop - self.size
         else:
-            values, offset = self.store.tensors["window_values"], now.stop.new_zeros(1, 1)
+            values, offset = self.by_slot[1].tensor, now.stop.new_zeros(1, 1)
         return values, offset + torch.arange(values.shape[2], device=values.device)
 
-    def start_recording(self, now: Bounds | None) -> None:
-        self.recording = True
-        if now is not None and self.is_ring:
-            index, length = self._held_indices(now), max(int(now.stop.max()), 1)
-            for part in _PARTS:
-                held = take(self.store.tensors.pop(f"ring_{part}"), self._in_order(now))
-                self.store.write(f"window_{part}", held, now.start + index, index >= 0, length)
-
-    def stop_recording(self, now: Bounds | None) -> None:
-        self.recording = False
-        if now is not None and not self.is_ring and self._outgrown(n_slots := int(now.stop.max())):
-            newest, held = Layout(now.stop > 0, *now, now, n_slots), self.store.tensors
-            self._fold(Keys(held["window_keys"], held["window_values"], newest), newest)
+    def set_recording(self, recording: bool, now: Bounds | None) -> None:
+        """Unrolls the ring, or goes back to one."""
+        self.recording = recording
+        if now is None:
+            return
+        n_slots = max(int(now.stop.max()), 1)
+        if recording and self.is_ring:
+            index = self._held_indices(now)
+            for buffer, ring in zip(self.by_slot, self.rings, strict=True):
+                buffer.write(take(ring.pop(), self._in_order(now)), now.start + index, index >= 0, n_slots)
+        elif self.by_slot[0].value is not None and self._outgrown(n_slots):
+            newest = Layout(now.stop > 0, *now, now, n_slots)
+            self._become_ring(Keys(self.by_slot[0].tensor, self.by_slot[1].tensor, newest), newest)
             self._note_forgotten(newest)
 
-    def check_crop(self, now: Bounds, then: Bounds) -> None:
-        if (held_from := self.store.tensors.get("held_from")) is None:
-            return
+    def can_crop(self, now: Bounds, then: Bounds) -> bool:
+        if (held_from := self.held_from.value) is None:
+            return True
         needed_from = torch.maximum(then.stop - self.window + 1, then.start + self.sinks)
         sinks_held = then.start == now.start
-        if not ((then.start >= held_from) | (sinks_held & (needed_from >= held_from)) | (then.stop == 0)).all():
-            raise ValueError(
-                f"This crop needs keys that a window of {self.window} has forgotten. "
-                "Call cache.activate_past_recording() before adding the tokens that you may want to drop."
-            )
+        return bool(((then.start >= held_from) | (sinks_held & (needed_from >= held_from)) | (then.stop == 0)).all())
 
     def crop(self, then: Bounds) -> None:
-        if "held_from" in self.store.tensors:
-            self.store.set("held_from", self.store.tensors["held_from"] * (then.stop > 0))
+        if self.held_from.value is not None:
+            self.held_from.set(self.held_from.value * (then.stop > 0))
 
     def _outgrown(self, n_slots: int) -> bool:
-        return not self.recording and self.store.kept and (self.store.capacity or n_slots) > self.size
+        return not self.recording and self.held_from.kept and (self.held_from.capacity or n_slots) > self.size
 
-    def _fold(self, seen: Keys, layout: Layout) -> None:
-        del self.store.tensors["window_keys"], self.store.tensors["window_values"]
+    def _become_ring(self, seen: Keys, layout: Layout) -> None:
+        for buffer in self.by_slot:
+            buffer.pop()
         self._fill_ring(seen, layout)
 
     def _ring_position(self, index: Tensor) -> Tensor:
@@ -115,18 +111,20 @@ class Window:
         return self._ring_position(self._held_indices(now).clamp(min=0))[:, None]
 
     def _step(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
+        """Writes one token into the ring, and returns the ring as it lies."""
+
         def plan() -> tuple[Tensor, Layout]:
             filled = (layout.index + 1).clamp(max=self.size)
             position = torch.where(layout.live, self._ring_position(layout.index), self.size)
             return position, layout.reframed(torch.zeros_like(filled), filled, self.size)
 
         position, frame = layout.once(("ring step", self.window, self.sinks), plan)
-        keys, values = (
-            put_(self.store.writable(f"ring_{part}"), position, new) for part, new in (("keys", k), ("values", v))
-        )
+        keys, values = put_(self.rings[0].writable(), position, k), put_(self.rings[1].writable(), position, v)
         return Keys(keys[:, :, :-1], values[:, :, :-1], frame)
 
     def _unrolled(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
+        """A copy of the ring in order, followed by the new tokens."""
+
         def plan() -> tuple[Tensor, Layout, Tensor]:
             offset = layout.past_stop - self.size
             frame = layout.reframed(
@@ -137,20 +135,16 @@ class Window:
         order, frame, offset = layout.once(("ring unrolled", self.window, self.sinks), plan)
         if not layout.plain:
             k, v = (place(new, layout.slot - layout.past_stop, layout.live, layout.n_new) for new in (k, v))
-        held = self.store.tensors
-        keys, values = (
-            torch.cat([take(held["ring_keys"], order), k], 2),
-            torch.cat([take(held["ring_values"], order), v], 2),
-        )
-        return Keys(keys, values, frame, offset)
+        keys, values = (take(ring.tensor, order) for ring in self.rings)
+        return Keys(torch.cat([keys, k], 2), torch.cat([values, v], 2), frame, offset)
 
     def _fill_ring(self, seen: Keys, layout: Layout) -> None:
         places = torch.arange(self.size + 1, device=seen.keys.device)  # the last is the spare entry
         start, stop = seen.layout.start[:, -1:], seen.layout.stop[:, -1:]
         newest = stop - 1 - (layout.index[:, -1:] - places) % self.window
         source = torch.where(places < self.sinks, start + places, newest).clamp(0, seen.keys.shape[2] - 1)[:, None]
-        self.store.set("ring_keys", take(seen.keys, source))
-        self.store.set("ring_values", take(seen.values, source))
+        self.rings[0].set(take(seen.keys, source))
+        self.rings[1].set(take(seen.values, source))
 
     def _note_forgotten(self, layout: Layout) -> None:
         def first_held() -> Tensor:
@@ -158,7 +152,7 @@ class Window:
             return torch.where(stop - start > self.size, stop - self.window, start)
 
         held_from = layout.once(("held from", self.window, self.sinks), first_held)
-        if "held_from" in self.store.tensors:
-            self.store.writable("held_from").clamp_(min=held_from)
+        if self.held_from.value is None:
+            self.held_from.set(held_from.expand(len(self.rings[0].tensor), 1))
         else:
-            self.store.set("held_from", held_from.expand(len(self.store.tensors["ring_keys"]), 1))
+            self.held_from.writable().clamp_(min=held_from)

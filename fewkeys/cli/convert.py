@@ -6,11 +6,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config
 from ..data.files import read_texts
 from ..integrations.hub.output import Output
+from ..modeling.mechanisms import is_training_free
 from ..utils.disk import explain_full_cache, explain_full_disk
 from .loading import Checkpoint
 from .messages import note, say_saved
@@ -68,7 +68,7 @@ def _check(arguments: argparse.Namespace, checkpoint: Checkpoint) -> None:
     converted_config(checkpoint.config, checkpoint.mechanism, checkpoint.fields)  # before any download or repository
     if arguments.data:
         return
-    if checkpoint.mechanism not in PRETRAINED_DEFAULTS:
+    if not is_training_free(checkpoint.mechanism):
         raise ValueError(f"{checkpoint.mechanism} has new weights, which must be fitted to text. Add --data.")
     if idle := [name for name in ("column", "split", *_FITTING) if getattr(arguments, name) is not None]:
         raise ValueError(f"--{idle[0].replace('_', '-')} takes effect only with --data.")

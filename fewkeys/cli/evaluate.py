@@ -8,7 +8,7 @@ from ..data.files import read_texts
 from ..evaluation.api import checked_request, evaluate
 from ..integrations.hub.folder import replacing
 from ..integrations.hub.output import Output
-from ..registration import MODELS
+from ..modeling.mechanisms import MECHANISMS
 from ..utils.disk import explain_full_cache, explain_full_disk
 from ..utils.loading import config_of, load_tokenizer
 from .loading import default_dtype
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("converted", nargs="*", metavar="CONVERTED", help="fewkeys models that were made from MODEL")
     parser.add_argument(
         "--attention",
-        choices=list(MODELS),
+        choices=list(MECHANISMS),
         nargs="+",
         default=[],
         help="default: nsa and memory_sparse, unless CONVERTED is given or MODEL has a budget",
@@ -70,4 +70,4 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _not_a_mechanism(name: str) -> str:
     """People name a converted model's folder after its mechanism."""
-    return f"./{name}" if name in MODELS and Path(name).is_dir() else name
+    return f"./{name}" if name in MECHANISMS and Path(name).is_dir() else name

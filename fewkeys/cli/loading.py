@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 from ..configuration.base import FewKeysConfig
 from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import converted_config, saved_mechanism
-from ..stock.support import own_budget
+from ..modeling.mechanisms import own_budget
 from ..utils.devices import is_slow
 from ..utils.loading import config_of, load_tokenizer, load_whole
 from .options import config_fields

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..registration import MODELS
+from ..modeling.mechanisms import MECHANISMS
 from ..utils.devices import checked_device
 from .parser import Merge
 
@@ -28,7 +28,7 @@ def add_model_arguments(
         parser.add_argument("model", metavar="MODEL", nargs="?", help="a Hub id or a folder; default: a new model")
     if one_mechanism:
         parser.add_argument(
-            "--attention", choices=list(MODELS), help="default: that of a saved model or budget, otherwise nsa"
+            "--attention", choices=list(MECHANISMS), help="default: that of a saved model or budget, otherwise nsa"
         )
     parser.add_argument(
         "--set",

@@ -1,11 +1,14 @@
 """The backbone's fields, which are Llama's, and the checks that every config uses."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
+from transformers.utils import logging
+
+from .names import looks_like_a_setting
 
 FORMAT_VERSION = 2  # 2 added read_summaries, which format 1 leaves at its default
 # "dynamic" and "longrope" are missing: they change every token's rotation with the total length.
@@ -22,6 +25,7 @@ class FewKeysConfig(PreTrainedConfig):
 
     mechanism: ClassVar[str]  # its attn_implementation name
     cache_fields: ClassVar[tuple[str, ...]] = ()  # those of the mechanism's fields that shape its cache
+    module_fields: ClassVar[tuple[str, ...]] = ()  # those that are read once, when its modules are built
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "aux_loss", "head_load"]
 
     vocab_size: int = 32000
@@ -71,6 +75,31 @@ class FewKeysConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
         self.check_fields()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not hasattr(type(self), name):
+            self._refuse_misspelt([name])
+        super().__setattr__(name, value)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if not kwargs.get("return_unused_kwargs"):  # otherwise the model's constructor refuses them
+            cls._refuse_misspelt(kwargs)
+        # 0.3.0 saved such keys along with the rest, and its checkpoints must open.
+        if stray := [name for name in config_dict if looks_like_a_setting(name, cls)]:
+            logging.get_logger("transformers").warning(
+                f"config.json holds {', '.join(stray)}, which {cls.mechanism} does not have and has never read."
+            )
+        return super().from_dict({name: x for name, x in config_dict.items() if name not in stray}, **kwargs)
+
+    @property
+    def fewkeys(self) -> None:
+        """A stock model keeps its budget in this dict. Here, assigning one sets the fields."""
+
+    @fewkeys.setter
+    def fewkeys(self, budget: Mapping[str, Any] | None) -> None:
+        self.refuse_unknown(budget or {})
+        self.update(dict(budget or {}))
+
     def check_fields(self) -> None:
         """Raises ValueError for the first bad field. Models call it again, since fields can be set later."""
         self.require_counts(1, "vocab_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
@@ -97,6 +126,10 @@ class FewKeysConfig(PreTrainedConfig):
         """The value of a field that is given once or per layer."""
         value = getattr(self, name)
         return value[layer_idx] if isinstance(value, list | tuple) else value
+
+    def dense_window(self, layer_idx: int) -> int | None:
+        """The window of a layer that is plain sliding-window attention in place of the mechanism."""
+        return None
 
     @property
     def alignment(self) -> int:
@@ -127,10 +160,14 @@ class FewKeysConfig(PreTrainedConfig):
 
     @classmethod
     def refuse_unknown(cls, names: Iterable[str]) -> None:
-        """The constructor keeps any keyword, so a misspelt setting would silently do nothing."""
+        """For keywords that can only be meant as fields."""
         if unknown := set(names) - {field.name for field in fields(cls)}:
             own = ", ".join(name for name in cls.__annotations__ if name != "model_type")
             raise ValueError(f"{cls.mechanism} has no setting {', '.join(sorted(unknown))}. Its own are: {own}.")
+
+    @classmethod
+    def _refuse_misspelt(cls, names: Iterable[str]) -> None:
+        cls.refuse_unknown([name for name in names if looks_like_a_setting(name, cls)])
 
     def refuse(self, name: str, valid: str) -> None:
         raise ValueError(f"{name} must be {valid}, but is {getattr(self, name)!r}.")
@@ -167,15 +204,26 @@ class FewKeysConfig(PreTrainedConfig):
             self.refuse(name, "a dict that rotates the whole head (partial_rotary_factor 1)")
 
 
-class SparseConfig(FewKeysConfig):
-    """A mechanism that pretrained weights can use as they are. A source's sliding layers keep their own window."""
+class TrainingFreeConfig(FewKeysConfig):
+    """A mechanism that pretrained weights can use as they are, so it runs on stock models too."""
+
+    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # where a new model's defaults would not suit such weights
+    budget_fields: ClassVar[tuple[str, ...]] = ()  # those that need no new weights, which `config.fewkeys` takes
 
     dense_windows: list[int | None] | None = None
+
+    @classmethod
+    def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        cls.refuse_unknown(overrides)
+        return cls(**{**backbone, **cls.pretrained_defaults, **overrides})
 
     def check_fields(self) -> None:
         super().check_fields()
         self.require_per_layer(1, "dense_windows", optional=True)
 
+    def dense_window(self, layer_idx: int) -> int | None:
+        return self.at_layer("dense_windows", layer_idx)
+
     @property
     def sparse_layers(self) -> list[int]:
-        return [n for n in range(self.num_hidden_layers) if self.at_layer("dense_windows", n) is None]
+        return [n for n in range(self.num_hidden_layers) if self.dense_window(n) is None]

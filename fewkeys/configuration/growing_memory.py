@@ -9,6 +9,7 @@ class GrowingMemoryConfig(FewKeysConfig):
     model_type = "fewkeys_growing_memory"
     mechanism = "growing_memory"
     cache_fields = ("kv_share_group", "use_memory", "sliding_window", "n_sink")
+    module_fields = ("kv_share_group", "use_memory")
 
     kv_share_group: int | list[int] = 2
     use_memory: bool = True
@@ -30,8 +31,8 @@ class GrowingMemoryConfig(FewKeysConfig):
                 self.refuse("no_rope_layers", f"the same for layers {list(layers)}, which share their keys")
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        slots = sum(layers.stop <= layer_idx for layers in self.layer_sets) * self.use_memory
-        return slots + min((self.at_layer("sliding_window", layer_idx) or length) + self.n_sink, length)
+        memories = sum(layers.stop <= layer_idx for layers in self.layer_sets) * self.use_memory
+        return memories + min((self.at_layer("sliding_window", layer_idx) or length) + self.n_sink, length)
 
     @property
     def layer_sets(self) -> list[range]:

@@ -1,14 +1,25 @@
-from typing import Any
+from typing import Any, ClassVar
 
-from .base import SparseConfig, is_count
+from .base import TrainingFreeConfig, is_count
 
 
-class MemorySparseConfig(SparseConfig):
+class MemorySparseConfig(TrainingFreeConfig):
     """Memory Sparse Attention with IndexCache (arXiv 2603.12201). docs/memory_sparse.md describes the fields."""
 
     model_type = "fewkeys_memory_sparse"
     mechanism = "memory_sparse"
     cache_fields = ("num_local_heads", "local_window_size", "dense_windows")
+    module_fields = ("n_memory_tokens", "memory_bias_init", "ternary_projections", "dense_windows")
+    budget_fields = ("sparse_topk", "recent_window_size", "index_topk_freq", "index_topk_pattern", "index_scope")
+    pretrained_defaults: ClassVar[dict[str, Any]] = {
+        "index_scope": "layer",
+        "sparse_topk": 1792,
+        "recent_window_size": 256,
+        "ternary_projections": False,
+        "n_memory_tokens": 0,
+        "num_local_heads": 0,
+        "memory_bias_init": -12.0,  # added memory tokens draw almost no attention, yet learn in a short training
+    }
 
     n_memory_tokens: int = 32
     memory_bias_init: float = 0.0
@@ -60,7 +71,7 @@ class MemorySparseConfig(SparseConfig):
         return True
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        if own_window := self.at_layer("dense_windows", layer_idx):
+        if own_window := self.dense_window(layer_idx):
             return min(own_window, length)
         picked = self.at_layer("sparse_topk", self.full_layer_of(layer_idx))
         far = min(picked + self.at_layer("recent_window_size", layer_idx), length)

@@ -9,6 +9,7 @@ class MoSRAHConfig(FewKeysConfig):
     model_type = "fewkeys_mosrah"
     mechanism = "mosrah"
     cache_fields = ("num_mosrah_heads", "num_selected_heads", "window_size", "n_sink", "routing", "rope_mode")
+    module_fields = ("num_mosrah_heads", "mosrah_rope_parameters")
     # TRL replaces our forward, loss included. It balances the routers only if it finds these two names.
     output_router_logits = False
     num_experts_per_tok = property(lambda self: self.num_selected_heads)

@@ -1,16 +1,35 @@
 import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
-from .base import SparseConfig
+from .base import TrainingFreeConfig, is_count
 
 FORCED_BLOCKS = 3  # the first block and the two newest
+_LARGEST_BLOCK = 2**16  # a cache allocates whole blocks
 
 
-class NSAConfig(SparseConfig):
+class NSAConfig(TrainingFreeConfig):
     """Native Sparse Attention (Yuan et al., arXiv 2502.11089). docs/nsa.md describes the fields."""
 
     model_type = "fewkeys_nsa"
     mechanism = "nsa"
     cache_fields = ("compress_block_size", "select_block_size", "select_by", "read_summaries", "dense_windows")
+    module_fields = ("select_by", "gate", "dense_windows")
+    budget_fields = (
+        "compress_block_size",
+        "select_block_size",
+        "nsa_select_topk",
+        "sliding_window_size",
+        "read_summaries",
+    )
+    pretrained_defaults: ClassVar[dict[str, Any]] = {
+        "gate": "mass",
+        "read_summaries": False,  # untrained, they do less than as many more keys would
+        "compress_block_size": 4,  # a longer mean hides the one key that a query is looking for
+        "select_block_size": 4,
+        "nsa_select_topk": 448,
+        "sliding_window_size": 256,
+    }
 
     compress_block_size: int = 16
     select_block_size: int = 64
@@ -20,9 +39,23 @@ class NSAConfig(SparseConfig):
     gate: str = "sigmoid"
     read_summaries: bool = True
 
+    @classmethod
+    def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """Where the user sets one block size, the other follows it, and a query reads as many keys as by default."""
+        default = cls.pretrained_defaults
+        compress = overrides.get("compress_block_size", default["compress_block_size"])
+        select = overrides.get("select_block_size", compress)
+        if is_count(compress, 1) and is_count(select, 1):  # otherwise check_fields says what is wrong
+            topk = max(default["nsa_select_topk"] * default["select_block_size"] // select, FORCED_BLOCKS)
+            sizes = {"compress_block_size": math.gcd(compress, select), "select_block_size": select}
+            overrides = {**sizes, "nsa_select_topk": topk, **overrides}
+        return super().for_pretrained(backbone, overrides)
+
     def check_fields(self) -> None:
         super().check_fields()
-        self.require_counts(1, "compress_block_size", "select_block_size")
+        for name in ("compress_block_size", "select_block_size"):
+            if not is_count(getattr(self, name), 1) or getattr(self, name) > _LARGEST_BLOCK:
+                self.refuse(name, f"an integer of at least 1 and at most {_LARGEST_BLOCK}")
         self.require_choice("select_by", "query", "key")
         self.require_choice("gate", "sigmoid", "softmax", "mass")
         self.require_flags("read_summaries")
@@ -36,7 +69,7 @@ class NSAConfig(SparseConfig):
             self.refuse("read_summaries", "True unless gate is 'mass'")
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        if own_window := self.at_layer("dense_windows", layer_idx):
+        if own_window := self.dense_window(layer_idx):
             return min(own_window, length)
         window = min(self.at_layer("sliding_window_size", layer_idx), length)
         blocks = self.at_layer("nsa_select_topk", layer_idx) + (self.select_by == "key")

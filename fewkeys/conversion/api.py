@@ -7,12 +7,11 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig, is_count
-from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..integrations.hub.card import source_metadata
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..registration import MODELS
+from ..modeling.mechanisms import MECHANISMS, is_training_free
 from ..utils.devices import checked_device, cpu_by_default, is_slow
 from ..utils.loading import config_of, load_whole, tokenizer_for
 from .calibration import check_calibration
@@ -53,7 +52,7 @@ def convert(
     given: Any = source if isinstance(source, torch.nn.Module) else None
     source_config = config_of(source)
     if obstacle := obstacle_to_conversion(source_config):
-        stock = mechanism if mechanism in PRETRAINED_DEFAULTS else "nsa"
+        stock = mechanism if is_training_free(mechanism) else "nsa"
         raise ValueError(f'convert {obstacle}. Load a stock model with attn_implementation="{stock}" instead.')
     config = converted_config(source_config, mechanism, fields)
     if data is not None:
@@ -80,7 +79,7 @@ def convert(
 
     def build(**found: Any) -> FewKeysForCausalLM:
         # Calibration changes no weight, so it can share the teacher's, unless those may be the caller's.
-        must_copy = mechanism not in PRETRAINED_DEFAULTS or given is not None
+        must_copy = not is_training_free(mechanism) or given is not None
         return filled(converted_config(source_config, mechanism, fields | found), teacher, must_copy)
 
     with torch.random.fork_rng(devices=[]), torch.no_grad(), cpu_by_default():
@@ -96,9 +95,9 @@ def convert(
 def _check_options(
     mechanism: str, data: object, dtype: object, length: int | None, steps: int | None, cache_saving: float | None
 ) -> None:
-    if mechanism not in MODELS:
-        raise ValueError(f"mechanism must be one of {', '.join(MODELS)}, but is {mechanism!r}.")
-    if data is None and mechanism not in PRETRAINED_DEFAULTS:
+    if mechanism not in MECHANISMS:
+        raise ValueError(f"mechanism must be one of {', '.join(MECHANISMS)}, but is {mechanism!r}.")
+    if data is None and not is_training_free(mechanism):
         raise ValueError(
             f"{mechanism} has weights that must be fitted to text. Pass data (--data on the command line), or "
             'convert to "nsa" or "memory_sparse", which need none.'
@@ -110,7 +109,7 @@ def _check_options(
             raise ValueError(f"{name} is about fitting to data. Pass data, or leave {name} out.")
         if value is not None and not is_count(value, minimum):
             raise ValueError(f"{name} must be an integer of at least {minimum}, but is {value!r}.")
-    if steps is not None and mechanism in PRETRAINED_DEFAULTS:
+    if steps is not None and is_training_free(mechanism):
         raise ValueError(f"{mechanism} keeps the source's weights, so it takes no steps. Leave them out.")
     if cache_saving is not None and mechanism != "growing_memory":
         raise ValueError(f"cache_saving belongs to growing_memory, not to {mechanism}. Leave it out.")
@@ -121,7 +120,7 @@ def _fitting_length(config: FewKeysConfig, recipe: Recipe, length: int | None) -
     length = length or min(max(recipe.length(config), 16), longest)
     if length > longest:
         raise ValueError(f"length must be at most the source's max_position_embeddings ({longest}), but is {length}.")
-    if config.mechanism in PRETRAINED_DEFAULTS:
+    if is_training_free(config.mechanism):
         check_calibration(config, length)
     if config.mechanism == "mosrah" and length <= (seen := narrowest_window(config) + config.n_sink):
         raise ValueError(

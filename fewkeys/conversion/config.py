@@ -5,14 +5,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..configuration.base import FewKeysConfig
-from ..configuration.pretrained import PRETRAINED_DEFAULTS, pretrained_config, source_windows, warn_if_all_sliding
-from ..registration import MODELS
-from ..stock.support import own_budget
+from ..configuration.base import FewKeysConfig, TrainingFreeConfig
+from ..configuration.baselines import DenseConfig
+from ..configuration.stock import sliding_windows, warn_if_all_sliding
+from ..modeling.mechanisms import MECHANISMS, is_training_free, own_budget
 
 # What each family's attention has, beyond what its config says.
 FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"dense_windows": None},
+    "llama": {},
     "mistral": {"attention_bias": False, "mlp_bias": False},
     "qwen2": {"attention_bias": True, "attention_output_bias": False, "mlp_bias": False},
     "qwen3": {"qk_norm": True, "mlp_bias": False},
@@ -44,7 +44,7 @@ def obstacle_to_conversion(source: PreTrainedConfig) -> str | None:
     if not getattr(source, "is_causal", True):
         return "needs a causal model, but this one has is_causal=False"
     try:
-        pretrained_config("nsa", _backbone(source), {})
+        DenseConfig(**_backbone(source))
     except ValueError as error:
         return f"cannot take this config: {str(error).rstrip('.')}"
     return None
@@ -56,18 +56,19 @@ def saved_mechanism(config: PreTrainedConfig) -> str | None:
         return config.mechanism
     if not (names := set(config.fewkeys or ()) - {"attention_backend"}):
         return None
-    for mechanism in PRETRAINED_DEFAULTS:
+    for mechanism in filter(is_training_free, MECHANISMS):
         if names <= own_budget(mechanism, config).keys():
             return mechanism
     raise ValueError(
         f"The fewkeys budget of {config.name_or_path or 'this model'} ({', '.join(sorted(names))}) is not that of "
-        f"one mechanism, {' or '.join(PRETRAINED_DEFAULTS)}. Correct it in config.json."
+        "one mechanism. Correct it in config.json."
     )
 
 
 def _backbone(source: PreTrainedConfig) -> dict[str, Any]:
     copied = {name: copy.deepcopy(getattr(source, name)) for name in _COPIED if hasattr(source, name)}
-    return {**copied, "dense_windows": source_windows(source), **FAMILIES[source.model_type]}
+    windows = sliding_windows(source)
+    return {**copied, "dense_windows": windows if any(windows) else None, **FAMILIES[source.model_type]}
 
 
 def converted_config(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any]) -> FewKeysConfig:
@@ -84,7 +85,7 @@ def converted_config(source: PreTrainedConfig, mechanism: str, fields: dict[str,
             f"memory_bias_init={config.memory_bias_init} would break a pretrained model, since untrained slots would "
             f"draw its attention. Keep it at {_QUIET_SLOTS} or below."
         )
-    if mechanism in PRETRAINED_DEFAULTS:
+    if is_training_free(mechanism):
         warn_if_all_sliding(config.dense_windows)
     return config
 
@@ -97,9 +98,9 @@ def dense_config(source: PreTrainedConfig, fields: dict[str, Any]) -> FewKeysCon
 
 def _with_defaults(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any]) -> FewKeysConfig:
     backbone = _backbone(source)
-    if mechanism in PRETRAINED_DEFAULTS:
-        return pretrained_config(mechanism, backbone, fields)
-    config_class = MODELS[mechanism].config_class
+    config_class = MECHANISMS[mechanism].config_class
+    if issubclass(config_class, TrainingFreeConfig):
+        return config_class.for_pretrained(backbone, fields)
     config_class.refuse_unknown(fields)
     windows = backbone.pop("dense_windows")
     if mechanism == "growing_memory":  # the sets are chosen later

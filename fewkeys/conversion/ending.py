@@ -1,5 +1,6 @@
 """Tries attention settings on a passage's last tokens alone, over keys that dense attention gave the rest."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,12 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cache.nsa import NSALayer
 from ..cache.window import Keys
-from ..modeling.attention import Step
+from ..modeling.attention import SharedIndices, Step
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..modeling.memory_sparse import HeadGroup, pick_keys, read_keys
-from ..modeling.nsa import Branches
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
 from ..utils.distillation import token_divergences
@@ -39,17 +37,12 @@ class Ending:
 
     def sparse(self, config: Any, layers: Sequence[int]) -> Iterator[Tensor]:
         """Each layer's heads (1, H, T, D) under the budget of `config`. The first layer picks keys for all."""
-        layout, picks = self.step.layout, None
+        layout, indices, config = self.step.layout, SharedIndices(), copy.copy(config)
+        if config.mechanism == "memory_sparse":
+            config.index_topk_pattern = "F" * (layers[0] + 1) + "S" * (len(self.layers) - layers[0] - 1)
         for n in layers:
-            q, (k, v) = self.ends[n][1], self.keys[n]
-            ops = self._primitives(q)
-            if config.mechanism == "nsa":
-                summaries = NSALayer(config, n, kept=False).summaries(k, v, self.whole)
-                yield Branches(config, n, ops, layout, (k, v, *summaries)).by_mass(q)
-                continue
-            group = HeadGroup(slice(None), q, Keys(k, v, layout), None)
-            picks = pick_keys(config, n, ops, [group])[0] if picks is None else picks
-            yield ops.merge(read_keys(config, n, ops, group, picks))
+            step = Step(config, n, layout, self.layers[n].cache_class(config, n, kept=False), indices)
+            yield self.layers[n].self_attn.attend(self.ends[n][1], Keys(*self.keys[n], layout), step)
 
     def error(self, layer: int, heads: Tensor) -> Tensor:
         """(T,): the squared change that these heads make to the layer's output."""
@@ -67,7 +60,14 @@ class Ending:
 
     def _step(self, layout: Layout) -> Step:
         store = self.layers[0].cache_class(self.model.config, 0, kept=False)
-        return Step(layout, self.model.model.rope.at(layout.index, self.model.dtype), store)
+        return Step(
+            self.model.config,
+            0,
+            layout,
+            store,
+            SharedIndices(),
+            rotation=self.model.model.rope.at(layout.index, self.model.dtype),
+        )
 
     def _primitives(self, q: Tensor) -> Primitives:
         return Primitives(self.model.config.backend, q, n_keys=self.whole.n_slots)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modeling.attention import Step
+from ..modeling.attention import SharedIndices, Step
 from ..modeling.causal_lm import FewKeysForCausalLM
 from ..ops.layout import Layout
 from .lessons import Lesson
@@ -42,7 +42,7 @@ class Stream:
 
     def step(self, n: int) -> Step:
         store = self.layer.cache_class(self.model.config, self.depth, kept=False)
-        return Step(self.layout, self.rotations[n], store)
+        return Step(self.model.config, self.depth, self.layout, store, SharedIndices(), rotation=self.rotations[n])
 
     def normalized(self, n: int) -> Tensor:
         return self.layer.input_layernorm(self.states[n])

@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from ..configuration.base import FewKeysConfig
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..registration import MODELS
+from ..modeling.mechanisms import MECHANISMS
 from ..utils.loading import inherited_generation_config
 
 
@@ -15,7 +15,7 @@ def with_weights(
 ) -> FewKeysForCausalLM:
     """Unless they are to be copied, weights that have the right type and device already are shared with the source."""
     with torch.device("meta"):
-        model = MODELS[config.mechanism](config)
+        model = MECHANISMS[config.mechanism](config)
     wanted = model.state_dict()
     weights = _placed(source.state_dict(), config)
     for name, weight in weights.items():

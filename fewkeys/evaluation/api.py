@@ -10,11 +10,10 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
-from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..conversion.config import saved_mechanism
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
-from ..registration import MODELS
+from ..modeling.mechanisms import MECHANISMS, is_training_free
 from ..utils.devices import checked_device, cpu_by_default
 from ..utils.loading import config_of, load_whole, tokenizer_for
 from ..utils.progress import progress
@@ -94,10 +93,10 @@ def checked_request(
 ) -> tuple[dict[str, Model], dict[Any, dict[str, Any]], list[int]]:
     """The models by name, each mechanism's fields, and the lengths. It needs neither data nor weights."""
     is_dense = not hasattr(source, "mechanism")
-    if is_dense and (sparse := source.get_text_config()._attn_implementation) in PRETRAINED_DEFAULTS:
+    if is_dense and is_training_free(sparse := source.get_text_config()._attn_implementation):
         raise ValueError(f'The source must be dense, but attends by {sparse}. Call set_attn_implementation("sdpa").')
     if is_dense and not any(_is_mechanism(model) or model == source.name_or_path for model in models):
-        models = [*models, own] if (own := saved_mechanism(source)) else models or list(PRETRAINED_DEFAULTS)
+        models = [*models, own] if (own := saved_mechanism(source)) else models or ["nsa", "memory_sparse"]
     entries = _named(models)
     own_fields = _fields_by_mechanism([model for model in entries.values() if _is_mechanism(model)], fields)
     for mechanism, its in own_fields.items():
@@ -121,7 +120,7 @@ def _check_as_loaded(source: PreTrainedModel, dtype: torch.dtype | str | None, d
 
 
 def _is_mechanism(model: Model) -> bool:
-    return isinstance(model, str) and model in MODELS
+    return isinstance(model, str) and model in MECHANISMS
 
 
 def _budgeted(model: Model) -> str | None:
@@ -145,7 +144,7 @@ def _named(models: Sequence[Model]) -> dict[str, Model]:
 
 
 def _fields_by_mechanism(mechanisms: Sequence[Any], fields: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
-    known = {name: {field.name for field in dataclass_fields(MODELS[name].config_class)} for name in mechanisms}
+    known = {name: {field.name for field in dataclass_fields(MECHANISMS[name].config_class)} for name in mechanisms}
     if unused := fields.keys() - set().union(*known.values()):
         cause = f"it is no setting of {' or '.join(known)}" if known else "saved models run as they were saved"
         raise ValueError(f"Cannot set {min(unused)}: {cause}.")

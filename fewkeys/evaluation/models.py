@@ -2,26 +2,21 @@
 
 import copy
 import itertools
-from functools import partial
 from typing import Any
 
 import torch
 from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 from ..configuration.base import FewKeysConfig
-from ..configuration.pretrained import PRETRAINED_DEFAULTS, source_windows
+from ..configuration.stock import mechanism_config, sliding_windows
 from ..conversion import obstacle_to_conversion
-from ..conversion.config import FAMILIES, converted_config, dense_config
+from ..conversion.config import converted_config
 from ..conversion.weights import with_weights
-from ..stock.attention import stock_attention
-from ..stock.mask import stock_mask
-from ..stock.support import own_budget, stock_settings
+from ..modeling.mechanisms import MECHANISMS, is_training_free, own_budget
 
 SINKS = 4  # without its first tokens, a pretrained model under a window falls apart (Xiao et al., arXiv 2309.17453)
 
@@ -30,7 +25,7 @@ def check_sparse(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any
     """Raises now for what `sparse_model` would refuse only after the source has been measured."""
     if hasattr(source, "mechanism"):
         raise ValueError(f"{source.name_or_path} is a {source.mechanism} model already. Name its dense source first.")
-    if mechanism not in PRETRAINED_DEFAULTS:
+    if not is_training_free(mechanism):
         raise ValueError(f"{mechanism} has to be fitted to data. Convert first, then evaluate the converted model.")
     if obstacle_to_conversion(source) is None:
         converted_config(source, mechanism, fields)
@@ -52,18 +47,7 @@ def sparse_model(source: PreTrainedModel, mechanism: str, fields: dict[str, Any]
 
 def window_model(source: PreTrainedModel, budget: int) -> PreTrainedModel:
     """The source, reading `budget` keys: the first few and the newest."""
-    window = budget - SINKS
-    if obstacle_to_conversion(source.config) is None and not any(_own_windows(source.config)):
-        # Sets of one layer share nothing, and their cache holds the window alone.
-        config = dense_config(source.config, {})
-        config.sliding_window, config.n_sink = window, SINKS
-        return _in_our_class(source, config)
-    name = f"fewkeys_window_{window}"
-    AttentionInterface.register(name, partial(stock_attention, "memory_sparse", window_only=(window, SINKS)))
-    AttentionMaskInterface.register(name, stock_mask)
-    model = _sharing_weights(source)
-    model.config.fewkeys = None
-    return _attending_by(model, name)
+    return sparse_model(source, "window", {"window_size": budget - SINKS, "n_sink": SINKS})
 
 
 def _in_our_class(source: PreTrainedModel, config: FewKeysConfig) -> PreTrainedModel:
@@ -87,26 +71,18 @@ def keys_read(config: PreTrainedConfig, length: int, window: int | None = None) 
     layers = range(config.num_hidden_layers)
     if hasattr(config, "keys_read"):
         return sum(config.keys_read(n, length) for n in layers) / len(layers)
-    windows = _own_windows(config)
-    if config._attn_implementation in PRETRAINED_DEFAULTS:
-        ours: FewKeysConfig = stock_settings(config._attn_implementation, config)
-        ours.dense_windows = windows
-        return keys_read(ours, length)
+    windows = sliding_windows(config)
+    if is_training_free(config._attn_implementation):
+        return keys_read(mechanism_config(MECHANISMS[config._attn_implementation].config_class, config), length)
     return sum(min(own or window or length, length) for own in windows) / len(layers)
 
 
 def window_budget(config: PreTrainedConfig, source: PreTrainedConfig, length: int) -> int:
     """The window under which `source` reads as many keys, or, where layers share theirs, stores as many."""
     share = len(config.layer_sets) / config.num_hidden_layers if hasattr(config, "layer_sets") else 1
-    windows = _own_windows(source.get_text_config())
+    windows = sliding_windows(source.get_text_config())
     if all(windows):
         return length
     # Sliding layers keep their own window, and the others divide what is left.
     left = keys_read(config, length) * share * len(windows) - sum(min(own, length) for own in windows if own)
     return max(round(left / windows.count(None)), SINKS + 1)
-
-
-def _own_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Llama ignores the `sliding_window` that some of its checkpoints carry."""
-    windows = FAMILIES.get(config.model_type, {}).get("dense_windows", source_windows(config))
-    return windows or [None] * config.num_hidden_layers

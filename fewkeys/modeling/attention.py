@@ -1,10 +1,11 @@
-"""The projections that every mechanism starts from, and plain windowed attention."""
+"""The projections that every mechanism starts from, and what its attention function is given."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..cache.layer import CacheLayer
+from ..cache.window import Keys
 from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
@@ -12,20 +13,41 @@ from .layers import RMSNorm
 from .rope import Rotation
 
 
-class Step(NamedTuple):
-    """What a layer needs to know about the current forward. Nothing in it carries a gradient to another layer."""
+class SharedIndices:
+    """The keys that layers have picked in one forward, for later layers to read. They carry no gradient."""
 
+    def __init__(self, keep_all: bool = False) -> None:
+        self.keep_all = keep_all  # in training, gradient checkpointing comes back for earlier layers' picks
+        self.by_layer: dict[int, list[Tensor]] = {}
+
+
+class Step(NamedTuple):
+    """What one layer's attention needs to know about the current forward."""
+
+    config: Any  # the mechanism's
+    layer_idx: int
     layout: Layout
-    rotation: Rotation
-    cache: CacheLayer
+    cache: CacheLayer  # without a cache, a layer that keeps nothing
+    indices: SharedIndices
     dense: bool = False  # these tokens are read without a budget
+    dropout: float = 0.0
+    scale: float | None = None  # of the logits, if not 1 / sqrt(D)
+    rotation: Rotation | None = None  # only on our backbone; a stock model rotates by itself
+
+    def primitives(self, q: Tensor) -> Primitives:
+        return Primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)
+
+    def setting(self, name: str) -> Any:
+        """This layer's value of a config field."""
+        return self.config.at_layer(name, self.layer_idx)
 
 
 class Attention(nn.Module):
-    """Q, K, V and output projections under Llama's names.
+    """Q, K, V and output projections under Llama's names, around `attend`.
 
-    A mechanism's forward takes the normalised input, the residual stream, the step, and what the previous layer shared.
-    It returns its output followed by what it shares with the next.
+    A mechanism without weights of its own overrides only `attend`, which stock models and calibration call too. One
+    with weights overrides `forward`. That takes the normalised input, the residual stream, the step, and the tensors
+    that the previous layer shared. It returns its output, followed by those that it shares with the next.
     """
 
     def __init__(
@@ -44,6 +66,16 @@ class Attention(nn.Module):
         output_bias = config.attention_output_bias
         self.o_proj = linear(q_width, width, bias if output_bias is None else output_bias)
 
+    @staticmethod
+    def attend(q: Tensor, keys: Keys, step: Step) -> Tensor:
+        """Rotated queries (B, H, T, D), and the keys and values so far -> (B, H, T, D)."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Any, ...]:
+        q = self.rotate(self.queries(x), step)
+        keys = step.cache.update(*self.keys_and_values(x, step), step.layout)
+        return (self.output(self.attend(q, keys, step)),)
+
     def queries(self, x: Tensor) -> Tensor:
         """(B, H, T, D), not yet rotated."""
         return self._heads(self.q_proj(x), self.q_norm)
@@ -52,11 +84,8 @@ class Attention(nn.Module):
         return self.rotate(self._heads(self.k_proj(x), self.k_norm), step), self._heads(self.v_proj(x), None)
 
     def rotate(self, x: Tensor, step: Step) -> Tensor:
+        assert step.rotation is not None
         return step.rotation.apply(x, self.config.backend) if self.uses_rope else x
-
-    def primitives(self, q: Tensor, step: Step) -> Primitives:
-        dropout = self.config.attention_dropout if self.training else 0.0
-        return Primitives(self.config.backend, q, dropout=dropout, n_keys=step.layout.n_slots)
 
     def output(self, heads: Tensor) -> Tensor:
         return self.o_proj(heads.transpose(1, 2).flatten(2))
@@ -66,12 +95,17 @@ class Attention(nn.Module):
         return (x if norm is None else norm(x).to(x.dtype)).transpose(1, 2)
 
 
-class WindowAttention(Attention):
-    def __init__(self, config: FewKeysConfig, layer_idx: int, window: int, sinks: int = 0) -> None:
-        super().__init__(config, layer_idx)
-        self.window, self.sinks = window, sinks
+class DenseAttention(Attention):
+    """Over every key, or over the layer's entry of `dense_windows`."""
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Any) -> tuple[Any, ...]:
-        q = self.rotate(self.queries(x), step)
-        k, v, layout, _ = step.cache.extend_window(*self.keys_and_values(x, step), step.layout)
-        return self.output(self.primitives(q, step).window(q, k, v, layout, self.window, self.sinks)), *shared
+    @staticmethod
+    def attend(q: Tensor, keys: Keys, step: Step) -> Tensor:
+        return step.primitives(q).window(q, *keys[:3], step.config.dense_window(step.layer_idx))
+
+
+class WindowAttention(Attention):
+    """Over the newest `window_size` keys and the first `n_sink`."""
+
+    @staticmethod
+    def attend(q: Tensor, keys: Keys, step: Step) -> Tensor:
+        return step.primitives(q).window(q, *keys[:3], step.setting("window_size"), step.config.n_sink)

@@ -1,5 +1,6 @@
 """A pre-norm decoder with Llama's weight names. A mechanism subclasses it and names its attention and cache."""
 
+import copy
 from typing import Any, ClassVar
 
 import torch
@@ -11,14 +12,23 @@ from transformers.utils import can_return_tuple
 
 from ..cache.base import FewKeysCache
 from ..cache.layer import CacheLayer
+from ..cache.tokens import embedding_hashes
 from ..compat import CACHE_NAME, WholeAdapters
 from ..configuration.base import FewKeysConfig
 from ..integrations.hub.model import PortableModel
 from ..ops.layout import Layout
-from .attention import Step, WindowAttention
-from .inputs import live_tokens
-from .layers import MLP, RMSNorm, in_pieces
+from .attention import DenseAttention, SharedIndices, Step
+from .inputs import check_dense_prompt, live_tokens
+from .layers import MLP, RMSNorm, in_chunks
 from .rope import Rope, Rotation
+
+# The fields that are read once, when the modules are built. The others are read at every forward.
+_MODULE_FIELDS = (
+    *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
+    *("rms_norm_eps", "rope_parameters", "no_rope_layers", "attention_bias", "attention_output_bias", "mlp_bias"),
+    "qk_norm",
+)
+_PLAIN_VALUES = (int, float, str, list, tuple, dict, type(None))
 
 
 class DecoderLayer(GradientCheckpointingLayer):
@@ -37,13 +47,23 @@ class DecoderLayer(GradientCheckpointingLayer):
         layout: Layout,
         rotation: Rotation,
         store: CacheLayer | None,
+        indices: SharedIndices,
         dense: bool = False,
-    ) -> tuple[Any, ...]:
-        # Without a cache, the same code runs on a store that keeps nothing.
-        step = Step(layout, rotation, store or self.cache_class(self.config, self.layer_idx, kept=False), dense)
-        normalized = in_pieces(self.input_layernorm, hidden_states)
+    ) -> Any:
+        """The new hidden states (B, T, d), as in a Llama. Tensors that the attention shares follow them in a tuple.
+
+        Those are positional, because gradient checkpointing tracks no others.
+        """
+        config, n = self.config, self.layer_idx
+        store = store or self.cache_class(config, n, kept=False)
+        dropout = config.attention_dropout if self.training else 0.0
+        step = Step(config, n, layout, store, indices, dense, dropout, rotation=rotation)
+        normalized = in_chunks(self.input_layernorm, hidden_states, self.input_layernorm)
         update, *passed_on = self.self_attn(normalized, hidden_states, step, *shared)
-        return in_pieces(self._feed_forward, hidden_states + self._dropout(update)), *passed_on
+        x = in_chunks(
+            self._feed_forward, hidden_states + self._dropout(update), self.post_attention_layernorm, self.mlp
+        )
+        return (x, *passed_on) if passed_on else x
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
@@ -98,10 +118,12 @@ class FewKeysModel(FewKeysPreTrainedModel):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rope = Rope(config, config.rope_parameters)
         self.gradient_checkpointing = False
+        self._checked_fields = self._fields()
         self.post_init()
 
     def build_attention(self, layer_idx: int) -> nn.Module:
-        return self.attention_class(self.config, layer_idx)
+        attention = DenseAttention if self.config.dense_window(layer_idx) else self.attention_class
+        return attention(self.config, layer_idx)
 
     def build_output(self, shared: list[Any], **fields: Any) -> BaseModelOutputWithPast:
         """The result of a forward, given what the last layer shared."""
@@ -120,60 +142,67 @@ class FewKeysModel(FewKeysPreTrainedModel):
         output_attentions: bool | None = None,
         cache: FewKeysCache | None = None,
         dense_prompt: bool = False,
+        cache_is_checked: bool = False,  # by generate, once for all its steps
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
         self.check_options(output_attentions, dense_prompt)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = self.cache_for(past_key_values if cache is None else cache, use_cache)
+        cache = self.cache_class.for_forward(self, past_key_values if cache is None else cache, use_cache)
         mask, starts = live_tokens(x, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         run = self._run
-        if torch.compiler.is_compiling() and cache is not None and not cache.record.is_fixed_step(x.shape[1]):
+        if torch.compiler.is_compiling() and cache is not None and not cache.metadata.is_fixed_step(x.shape[1]):
             run = self._run_uncompiled  # storage that a replayed graph allocates would be overwritten
-        return run(x, mask, starts, position_ids, cache, keep_states, dense_prompt)
+        return run(x, input_ids, mask, starts, position_ids, cache, cache_is_checked, keep_states, dense_prompt)
 
     def check_options(self, output_attentions: bool | None, dense_prompt: bool | None) -> None:
-        if dense_prompt and not self.config.has_dense_form:
-            raise ValueError(
-                'dense_prompt needs memory_sparse, or nsa with gate="mass": '
-                "no other model becomes dense attention once its budget is lifted. Leave it out."
-            )
+        if not torch.compiler.is_compiling():
+            self._check_edited_config()
+        check_dense_prompt(self.config, dense_prompt)
         if output_attentions or (output_attentions is None and self.config.output_attentions):
             raise ValueError(
                 "output_attentions is not supported: these mechanisms never form a length x length matrix of weights. "
                 "IndexCache.get_indices and MoSRAHCache.get_heads_lengths show what was read."
             )
 
-    def cache_for(self, cache: FewKeysCache | None, use_cache: bool | None) -> FewKeysCache | None:
-        checkpointing = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if cache is None:
-            wanted = self.config.use_cache and not self.training if use_cache is None else use_cache
-            return self.cache_class(self.config) if wanted and not checkpointing else None
-        # By name: a checkpoint's copy of this code and the installed package may meet in one process.
-        if getattr(cache, "mechanism", None) != self.config.mechanism:
-            raise ValueError(
-                f"A {self.config.mechanism} model cannot use a {type(cache).__name__}. "
-                f"Pass {self.cache_class.__name__}(model.config), or no cache."
-            )
-        if checkpointing:
-            raise ValueError("Gradient checkpointing would write to the cache twice. Pass no cache, or turn it off.")
-        return cache
+    def _fields(self) -> dict[str, Any]:
+        return {name: copy.deepcopy(x) for name, x in vars(self.config).items() if isinstance(x, _PLAIN_VALUES)}
+
+    def _check_edited_config(self) -> None:
+        """A field that was set on a live model takes effect, or raises here."""
+        config, before = self.config, self._checked_fields
+        if before.items() <= vars(config).items():
+            return
+        for name in (*_MODULE_FIELDS, *config.module_fields):
+            if getattr(config, name) != before[name]:
+                raise ValueError(
+                    f"config.{name} was changed from {before[name]!r} after the model was built, which has no effect. "
+                    f"Set it back, and pass {name}= to from_pretrained, to convert or to the config of a new model."
+                )
+        if config.num_hidden_layers != len(self.layers):
+            config.refuse("num_hidden_layers", f"the number of layers that the model has ({len(self.layers)})")
+        config.check_fields()
+        self._checked_fields = self._fields()
 
     def _run(
         self,
         x: Tensor,
+        input_ids: Tensor | None,
         mask: Tensor,
         starts: Tensor | None,
         position_ids: Tensor | None,
         cache: FewKeysCache | None,
+        cache_is_checked: bool,
         keep_states: bool,
         dense: bool,
     ) -> BaseModelOutputWithPast:
         length = x.shape[1]
         if cache is not None:
-            layout = cache.begin(self, mask, length, starts)
+            if not (cache_is_checked or torch.compiler.is_compiling()):
+                cache.check_model(self, length * len(x))
+            layout = cache.begin(mask, embedding_hashes(x) if input_ids is None else input_ids, position_ids, starts)
         elif mask.shape[1] == length:
             layout = Layout.without_past(mask, starts, self.config.alignment)
         else:
@@ -181,23 +210,16 @@ class FewKeysModel(FewKeysPreTrainedModel):
         rotation = self.rope.at(layout.index if position_ids is None else position_ids.to(x.device), x.dtype)
         states: list[Tensor] = []
         shared: list[Any] = []
+        context = {"layout": layout, "rotation": rotation, "indices": SharedIndices(self.training), "dense": dense}
         for n, layer in enumerate(self.layers):
             if keep_states:
                 states.append(x)
-            store = None if cache is None else cache.layers[n]
-            x, *shared = layer(x, *shared, layout=layout, rotation=rotation, store=store, dense=dense)
+            output = layer(x, *shared, store=None if cache is None else cache.attention_layers[n], **context)
+            x, *shared = output if isinstance(output, tuple) else (output,)
         if cache is not None:
             cache.end()
-        x = in_pieces(self.norm, x)
+        x = in_chunks(self.norm, x, self.norm)
         hidden_states = (*states, x) if keep_states else None
         return self.build_output(shared, last_hidden_state=x, hidden_states=hidden_states, **{CACHE_NAME: cache})
 
     _run_uncompiled = torch.compiler.disable(_run)
-
-
-class SparseModel(FewKeysModel):
-    """The backbone of a mechanism whose config has `dense_windows`."""
-
-    def build_attention(self, layer_idx: int) -> nn.Module:
-        window = self.config.at_layer("dense_windows", layer_idx)
-        return WindowAttention(self.config, layer_idx, window) if window else super().build_attention(layer_idx)

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
@@ -11,11 +12,11 @@ from ..cache.base import FewKeysCache
 from ..compat import CACHE_NAME
 from ..configuration.base import FewKeysConfig
 from .backbone import FewKeysModel, FewKeysPreTrainedModel
-from .generation import FewKeysGenerationMixin
+from .generation import CachedGenerationMixin
 from .inputs import live_tokens, next_token_targets
 
 
-class FewKeysForCausalLM(FewKeysPreTrainedModel, FewKeysGenerationMixin):
+class FewKeysForCausalLM(FewKeysPreTrainedModel, CachedGenerationMixin):
     model_class: ClassVar[type[FewKeysModel]]
 
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -74,3 +75,14 @@ class FewKeysForCausalLM(FewKeysPreTrainedModel, FewKeysGenerationMixin):
     ) -> CausalLMOutputWithPast:
         """The result of a forward. A mechanism with a loss of its own adds it here."""
         return CausalLMOutputWithPast(**fields)
+
+    def _makes_our_cache(self, generation_config: GenerationConfig) -> bool:
+        if (kind := generation_config.cache_implementation) not in (None, "dynamic", "static"):
+            raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
+        if generation_config.assistant_early_exit is not None:
+            raise ValueError("assistant_early_exit is not supported. Use assistant_model or prompt_lookup_num_tokens.")
+        return True
+
+    def _check_generation(self, cache: Any, model_kwargs: dict[str, Any]) -> None:
+        self.cache_class.for_forward(self, cache, use_cache=False)
+        self.model.check_options(model_kwargs.get("output_attentions"), model_kwargs.get("dense_prompt"))

@@ -1,27 +1,35 @@
 """What `generate` needs to use our caches. Every check runs once, before the first token is written."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
+from transformers.masking_utils import create_masks_for_generate
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..cache.base import FewKeysCache
-from ..compat import CACHE_NAME, CACHE_NAMES, prompt_length
+from ..cache.tokens import UNKNOWN
+from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
+from .prompt import Prompt, media_of
 
-_PER_TOKEN = ("attention_mask", "position_ids", "inputs_embeds")
+_PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
+_QUESTION = 256  # tokens: the next prompt is expected to part from this one no further back than that
 
 
-def _given_cache(model_kwargs: dict[str, Any]) -> Any:
-    """Moves a user's cache to the one name that generate reads. Under the other it would go unnoticed."""
-    given = [cache for name in CACHE_NAMES if (cache := model_kwargs.pop(name, None)) is not None]
+def is_our_cache(cache: object) -> bool:
+    return hasattr(cache, "mechanism")  # by name: a checkpoint's copy of this code may have made it
+
+
+def given_cache(kwargs: dict[str, Any]) -> Any:
+    """Moves a user's cache to the one name that transformers reads. Under the other it would go unnoticed."""
+    given = [cache for name in CACHE_NAMES if (cache := kwargs.pop(name, None)) is not None]
     if len(given) > 1:
         raise ValueError("Pass the cache once, as either cache or past_key_values.")
     if given:
-        model_kwargs[CACHE_NAME] = given[0]
-    return model_kwargs.get(CACHE_NAME)
+        kwargs[CACHE_NAME] = given[0]
+    return kwargs.get(CACHE_NAME)
 
 
 def _rounded_capacity(needed: int) -> int:
@@ -30,16 +38,40 @@ def _rounded_capacity(needed: int) -> int:
     return -(-needed // step) * step
 
 
-class FewKeysGenerationMixin(GenerationMixin):
+class CachedGenerationMixin(GenerationMixin):
+    """For our backbone and for stock models. With any other cache, each method is transformers' own."""
+
+    cache_class: ClassVar[type[FewKeysCache]]
+
+    def _makes_our_cache(self, generation_config: GenerationConfig) -> bool:
+        raise NotImplementedError
+
+    def _check_generation(self, cache: Any, model_kwargs: dict[str, Any]) -> None:
+        """Raises for a cache or an option that the forward would refuse."""
+        raise NotImplementedError
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        given_cache(model_kwargs)  # this is a copy
+        super()._validate_model_kwargs({name: x for name, x in model_kwargs.items() if name != "dense_prompt"})
+
     def _prepare_attention_mask_for_generation(
         self, inputs_tensor: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]
     ) -> Tensor:
         """Without a mask, generate hides every pad id. For cached tokens, the cache knows which were padding."""
         mask = super()._prepare_attention_mask_for_generation(inputs_tensor, generation_config, model_kwargs)
-        cache = _given_cache(model_kwargs)
-        if hasattr(cache, "record") and cache.batch_size == len(mask) and cache.get_seq_length() <= mask.shape[1]:
-            mask[:, : cache.get_seq_length()] = cache.record.live
+        cache = given_cache(model_kwargs)
+        if is_our_cache(cache) and cache.batch_size in (1, len(mask)) and inputs_tensor.ndim == 2:
+            ids, _, live = (x.to(mask.device) for x in cache.metadata.tokens.first(mask.shape[1]))
+            same = ((ids == inputs_tensor[:, : ids.shape[1]]) | (ids <= UNKNOWN)).cumprod(1).bool()
+            mask[:, : ids.shape[1]] = live.where(same, mask[:, : ids.shape[1]])
         return mask
+
+    def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
+        """Of a whole prompt, as if nothing were cached. Qwen-VL would otherwise go on from its previous call."""
+        mask = model_kwargs.get("attention_mask")
+        if is_our_cache(given_cache(model_kwargs)) and (mask is None or mask.shape[1] == inputs_tensor.shape[1]):
+            model_kwargs = model_kwargs | {CACHE_NAME: None}
+        return super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
 
     def _prepare_cache_for_generation(
         self,
@@ -49,56 +81,44 @@ class FewKeysGenerationMixin(GenerationMixin):
         batch_size: int,
         max_cache_length: int,
     ) -> None:
-        kind, given = generation_config.cache_implementation, _given_cache(model_kwargs)
-        if kind not in (None, "dynamic", "static"):
-            raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
-        if generation_config.assistant_early_exit is not None:
-            raise ValueError("assistant_early_exit is not supported. Use assistant_model or prompt_lookup_num_tokens.")
+        given, is_assisted = given_cache(model_kwargs), generation_mode == GenerationMode.ASSISTED_GENERATION
+        is_ours = self._makes_our_cache(generation_config)
         if getattr(generation_config, "dense_prompt", False):  # where a config has this, it takes the keyword too
             model_kwargs["dense_prompt"] = True
         if model_kwargs.get("dense_prompt") and generation_config.use_cache is False:
             raise ValueError("dense_prompt needs a cache, to keep the prompt as it was read. Pass use_cache=True.")
-        if model_kwargs.get("dense_prompt") and generation_mode == GenerationMode.ASSISTED_GENERATION:
+        if model_kwargs.get("dense_prompt") and is_assisted:
             raise ValueError(
                 "Assisted decoding and prompt lookup read the prompt together with a draft, so they take no "
                 "dense_prompt. First generate one token with it, then continue from those tokens and their cache."
             )
         if given is not None and generation_config.use_cache is False:
             raise ValueError("A cache was passed, but use_cache is False. Pass use_cache=True, or no cache.")
-        if given is not None or generation_config.use_cache is False:
+        if given is not None or generation_config.use_cache is False or not is_ours:
             super()._prepare_cache_for_generation(
                 generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
             )
-            return
-        if generation_mode == GenerationMode.ASSISTED_GENERATION:
-            kind = generation_config.cache_implementation = None  # drafts vary in length, so no step is static
-        capacity, chosen = None, generation_config.max_cache_len or 0
-        if kind == "static":
-            capacity = chosen if chosen >= max_cache_length else _rounded_capacity(max_cache_length)
-        model_kwargs[CACHE_NAME] = cache = self.cache_class(self.config, capacity)
-        if generation_config.is_assistant:
-            cache.activate_past_recording()
+        else:
+            if is_assisted:
+                generation_config.cache_implementation = None  # drafts vary in length, so no step is static
+            capacity, chosen = None, generation_config.max_cache_len or 0
+            if generation_config.cache_implementation == "static":
+                capacity = chosen if chosen >= max_cache_length else _rounded_capacity(max_cache_length)
+            model_kwargs[CACHE_NAME] = cache = self.cache_class(self.config, capacity)
+            cache.is_temporary = bool(generation_config.is_assistant or not generation_config.return_dict_in_generate)
+            if generation_config.is_assistant:
+                cache.is_drafting = True
+                cache.activate_past_recording(**drafting_options(generation_config))
+        self._check_generation(model_kwargs.get(CACHE_NAME), model_kwargs)
 
-    def _resume(self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int:
-        """Checks that the cache can serve the whole call, and returns how many of the prompt's tokens are unread."""
-        cache: FewKeysCache = self.base_model.cache_for(model_kwargs[CACHE_NAME], use_cache=True)
-        self.base_model.check_options(model_kwargs.get("output_attentions"), model_kwargs.get("dense_prompt"))
-        cache.check_fits(self.base_model, len(input_ids))
-        seen, length = cache.get_seq_length(), prompt_length(generation_config, model_kwargs)
-        kept = min(seen, length - 1)  # the last token is read in any case, for its logits
-        if seen > length and not generation_config.is_assistant:
-            raise ValueError(
-                f"The cache has seen {seen} tokens, but the prompt has only {length}. Pass the cached tokens followed "
-                "by the new ones. To use a prompt's cache several times, pass copy.deepcopy(cache)."
-            )
-        if 0 < seen <= length:
-            mask = model_kwargs.get("attention_mask")
-            cache.record.check_history(input_ids.new_ones(len(input_ids), seen) if mask is None else mask[:, :seen])
+    def _resume(self, prompt: Prompt, generation_config: GenerationConfig, cache: FewKeysCache, n_ids: int) -> int:
+        """Checks that the cache can serve the whole call, and crops it to the prefix that it shares with the prompt."""
+        cache.check_model(self.base_model)
         # The last token is never fed back, and a looked-up draft may run past it.
-        to_feed = generation_config.max_length - input_ids.shape[1] - 1
-        cache.record.check_room_for(length - seen + to_feed + (generation_config.prompt_lookup_num_tokens or 0))
-        cache.crop(kept - seen)
-        return length - kept
+        n_new = generation_config.max_length - n_ids - 1 + (generation_config.prompt_lookup_num_tokens or 0)
+        shared = prompt.resume(cache, n_new)
+        cache.take_snapshot()
+        return shared
 
     def _prefill(
         self,
@@ -108,21 +128,32 @@ class FewKeysGenerationMixin(GenerationMixin):
         is_first_iteration: bool = True,
     ) -> CausalLMOutputWithPast:
         """transformers' own chunks miss inputs_embeds, go through the compiled step, and in 5.17 ignore the past."""
-        if model_kwargs.get(CACHE_NAME) is None:
+        if not is_our_cache(cache := model_kwargs.get(CACHE_NAME)):
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)
-        unread = self._resume(input_ids, generation_config, model_kwargs)
-        while unread:
-            count = min(unread, generation_config.prefill_chunk_size or unread)
-            unread -= count
-            end = -unread or None
-            so_far = {name: model_kwargs[name][:, :end] for name in _PER_TOKEN if model_kwargs.get(name) is not None}
+        unused = {} if is_first_iteration else dict.fromkeys(["inputs_embeds", *media_of(model_kwargs)])
+        length = prompt_length(generation_config, model_kwargs, input_ids)
+        prompt = Prompt(self, input_ids, length, model_kwargs | unused)
+        shared = self._resume(prompt, generation_config, cache, input_ids.shape[1])
+        model_kwargs["cache_is_checked"] = True
+        start = cache.metadata.seen
+        # Where the document probably ends, a cache that cannot go back by itself gets a snapshot.
+        stops = [end - _QUESTION for end in (shared, length) if cache.needs_snapshots and end > start + 2 * _QUESTION]
+        for chunk in prompt.chunks(start, stops, generation_config.prefill_chunk_size):
+            end = chunk.stop - length or None
+            so_far = {name: x[..., :end] for name in _PER_TOKEN if (x := model_kwargs.get(name)) is not None}
+            if (embeddings := model_kwargs.get("inputs_embeds")) is not None:
+                so_far["inputs_embeds"] = embeddings[:, :end]
+            if prompt.media and prompt.media.start not in chunk:
+                so_far |= dict.fromkeys(media_of(model_kwargs))
             inputs = self.prepare_inputs_for_generation(
                 input_ids[:, :end],
-                next_sequence_length=count,
+                next_sequence_length=len(chunk),
                 is_first_iteration=is_first_iteration,
                 **model_kwargs | so_far,
             )
             outputs = self(**inputs, return_dict=True)
+            if chunk.stop in stops:
+                cache.take_snapshot()
         model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
         return outputs
 
@@ -130,33 +161,37 @@ class FewKeysGenerationMixin(GenerationMixin):
     def _assisted_decoding(self, input_ids: Tensor, generation_config: GenerationConfig, **kwargs: Any) -> Any:
         if (cache := kwargs.get(CACHE_NAME)) is None:
             raise ValueError("Assisted decoding and prompt lookup need a cache. Pass use_cache=True.")
-        self._resume(input_ids, generation_config, kwargs)
-        generation_config.disable_compile = True  # only a step of one token can be compiled
-        was_recording = cache.is_recording
-        try:
+        if not is_our_cache(cache):
             return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
-        finally:
-            if not was_recording:
-                cache.deactivate_past_recording()
+        prompt = Prompt(self, input_ids, prompt_length(generation_config, kwargs, input_ids), kwargs)
+        self._resume(prompt, generation_config, cache, input_ids.shape[1])
+        if prompt.media and prompt.media.start < cache.metadata.seen:
+            kwargs |= dict.fromkeys(media_of(kwargs))
+        generation_config.disable_compile = True  # only a step of one token can be compiled
+        with cache.drafting():
+            return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
 
     @functools.wraps(GenerationMixin.prepare_inputs_for_generation)
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, next_sequence_length: int | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """Assisted decoding's first pass would feed the cached tokens again."""
+        cache, positions, mask = given_cache(kwargs), kwargs.get("position_ids"), kwargs.get("attention_mask")
+        if not is_our_cache(cache):
+            return super().prepare_inputs_for_generation(input_ids, next_sequence_length=next_sequence_length, **kwargs)
         if next_sequence_length is None and kwargs.get("is_first_iteration"):
-            cache, positions = kwargs.get(CACHE_NAME), kwargs.get("position_ids")
-            if cache is not None and positions is not None:
-                next_sequence_length = positions.shape[1] - cache.get_seq_length()
+            # Assisted decoding's first pass would feed the cached tokens again.
+            whole = next(x for x in (positions, mask, input_ids) if x is not None)
+            next_sequence_length = whole.shape[-1] - cache.metadata.seen
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length=next_sequence_length, **kwargs)
 
-    @staticmethod
-    def create_masks_for_generate(inputs_embeds: Tensor, attention_mask: Tensor | None, **_: Any) -> Tensor | None:
+    def create_masks_for_generate(self, **kwargs: Any) -> Any:
         """Under a static cache, only the new tokens' mask: its shape then stays the same from step to step."""
-        if attention_mask is None:
+        if not is_our_cache(kwargs.get(CACHE_NAME)):
+            return getattr(super(), "create_masks_for_generate", create_masks_for_generate)(**kwargs)
+        if (mask := kwargs["attention_mask"]) is None:
             return None
-        new = attention_mask[:, -inputs_embeds.shape[1] :]
-        return new.new_empty(new.shape).copy_(new)
+        new = mask[:, -kwargs["inputs_embeds"].shape[1] :]
+        return new.new_empty(new.shape).copy_(new)  # a clone of one column would keep the row's stride
 
     def init_continuous_batching(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(

@@ -4,9 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..configuration.base import FewKeysConfig
 from ..ops.layout import document_starts
 
 IGNORED = -100
+
+
+def check_dense_prompt(config: FewKeysConfig, dense_prompt: bool | None) -> None:
+    if dense_prompt and not config.has_dense_form:
+        raise ValueError(
+            'dense_prompt needs memory_sparse, or nsa with gate="mass": '
+            "no other model becomes dense attention once its budget is lifted. Leave it out."
+        )
 
 
 def live_tokens(

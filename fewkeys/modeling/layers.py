@@ -12,7 +12,8 @@ from ..configuration.base import FewKeysConfig
 from ..ops.modes import is_transformed
 
 Initializer = Callable[[Tensor], object]
-_CPU_PIECE, _GPU_PIECE = 2**10, 2**16  # tokens
+_CPU_CHUNK, _GPU_CHUNK = 2**10, 2**16  # tokens
+_ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
 
 
 def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
@@ -22,18 +23,36 @@ def initialized(linear: nn.Linear, initializer: Initializer) -> nn.Linear:
     return linear
 
 
-def in_pieces(per_token: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`per_token(x)`, shaped like x (..., d). In inference, pieces keep temporaries small, and on a CPU in cache."""
-    size = _CPU_PIECE if x.is_cpu else _GPU_PIECE
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or x.numel() <= size * x.shape[-1]:
+def in_chunks(per_token: Callable[[Tensor], Tensor], x: Tensor, *called: nn.Module) -> Tensor:
+    """`per_token(x)`, shaped like x (..., d). In inference, chunks keep temporaries small, and on a CPU in cache.
+
+    If anyone can see the inputs of the modules that it calls, they get the whole of x.
+    """
+    size = _CPU_CHUNK if x.is_cpu else _GPU_CHUNK
+    is_small = x.numel() <= size * x.shape[-1]
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or is_small or any(map(_is_observed, called)):
         return per_token(x)
     tokens, out = x.flatten(0, -2)[None], None
     for first in range(0, tokens.shape[1], size):
-        piece = per_token(tokens[:, first : first + size])
-        out = piece.new_empty(tokens.shape) if out is None else out
-        out[:, first : first + size] = piece
+        chunk = per_token(tokens[:, first : first + size])
+        out = chunk.new_empty(tokens.shape) if out is None else out
+        out[:, first : first + size] = chunk
     assert out is not None
     return out.view(x.shape)
+
+
+def _is_observed(module: nn.Module) -> bool:
+    """Whether it has a hook or a patched forward, or is or holds a stranger, such as an adapter or a quantised layer."""
+    every_module = nn.modules.module
+    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        return True
+    for part in module.modules():
+        is_plain = type(part) in (MLP, RMSNorm, nn.Linear) or type(part).__module__.endswith(_ACTIVATIONS)
+        has_plain_weights = all(type(weight) is nn.Parameter for weight in part.parameters(recurse=False))
+        hooks = part._forward_hooks or part._forward_pre_hooks
+        if hooks or "forward" in vars(part) or not (is_plain and has_plain_weights):
+            return True
+    return False
 
 
 class Learned(nn.Module):

@@ -1,7 +1,8 @@
-"""Memory Sparse Attention: one softmax over learned slots and top-k keys, picked once for several layers (IndexCache,
-arXiv 2603.12201)."""
+"""Memory Sparse Attention: one softmax over learned memory tokens and each query's top-k keys.
 
-from collections.abc import Sequence
+As in IndexCache (arXiv 2603.12201), a Full layer picks the keys, and the Shared layers after it read the same places.
+"""
+
 from functools import partial
 from typing import NamedTuple
 
@@ -9,82 +10,111 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..cache.memory_sparse import IndexCache
+from ..cache.memory_sparse import IndexCache, IndexLayer
 from ..cache.window import Keys
 from ..configuration.memory_sparse import MemorySparseConfig
 from ..ops.primitives import Primitives
 from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK
 from .attention import Attention, Step
-from .backbone import SparseModel
+from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .layers import Learned
 from .ternary import TernaryLinear, TernaryParent
 
 
 class HeadGroup(NamedTuple):
-    """The local heads or the others, with their keys."""
+    """The local heads or the global ones, with their queries and keys."""
 
     heads: slice
     q: Tensor
-    seen: Keys
+    keys: Keys
     window: int | None
 
     def span(self, skip: int = 0) -> Span:
-        return self.seen.layout.span(self.window, skip)
+        return self.keys.layout.span(self.window, skip)
 
-    def to_slots(self, picks: Tensor) -> Tensor:
-        offset = self.seen.offset
-        return picks if offset is None else torch.where(picks >= 0, picks + offset[:, None, None].int(), -1)
-
-    def from_slots(self, picks: Tensor) -> Tensor:
-        offset = self.seen.offset
-        return picks if offset is None else torch.where(picks >= 0, picks - offset[:, None, None].int(), -1)
+    def shifted(self, picks: Tensor, sign: int) -> Tensor:
+        """Places in `keys` as slots (+1), or the reverse (-1). They differ once a window has dropped keys."""
+        offset = self.keys.offset
+        return picks if offset is None else torch.where(picks >= 0, picks + sign * offset[:, None, None].int(), -1)
 
 
-def pick_keys(config: MemorySparseConfig, layer_idx: int, ops: Primitives, groups: list[HeadGroup]) -> list[Tensor]:
-    """A Full layer's slots, (B, lists, T, k) for each group or once for all. The group that sees furthest is last."""
-    count, recent = config.at_layer("sparse_topk", layer_idx), config.at_layer("recent_window_size", layer_idx)
+def memory_sparse_attention(
+    q: Tensor, keys: Keys | None, step: Step, local_keys: Keys | None = None, memory: Partial | None = None
+) -> Tensor:
+    """(B, H, T, D) from rotated queries of that shape. Pretrained weights have only global heads, and no memory.
 
-    def vote(voting: list[HeadGroup], lists: int | None) -> Tensor:
-        widest = voting[-1]
-        voters = [ScoringHeads(g.q, g.seen.keys, g.span(), None if g is widest else g.seen.offset) for g in voting]
-        return widest.to_slots(ops.select(voters, TopK(widest.span(recent), count, lists)))
+    `keys` belong to the global heads, and `local_keys` to the first ones, which see only a window. `memory` is each
+    query's attention over the memory tokens.
+    """
+    ops, groups = step.primitives(q), []
+    n_local = 0 if local_keys is None else step.config.num_local_heads * q.shape[1] // step.config.num_key_value_heads
+    if local_keys is not None:
+        groups.append(HeadGroup(slice(n_local), q[:, :n_local], local_keys, step.setting("local_window_size")))
+    if keys is not None:
+        groups.append(HeadGroup(slice(n_local, None), q[:, n_local:], keys, None))
+    picks = _indices(ops, groups, step)
+    outputs = []
+    for n, group in enumerate(groups):
+        k, v, layout, _ = group.keys
+        if step.dense and memory is None:
+            outputs.append(ops.window(group.q, k, v, layout, group.window))  # which may be PyTorch's fused attention
+            continue
+        parts = (
+            [ops.band(group.q, k, v, group.span())] if step.dense else _read(ops, group, picks[n % len(picks)], step)
+        )
+        if memory is not None:
+            parts.append(Partial(memory.out[:, group.heads], memory.lse[:, group.heads]))
+        outputs.append(ops.merge(parts))
+    return outputs[0] if len(outputs) == 1 else torch.cat([x.transpose(1, 2) for x in outputs], 2).transpose(1, 2)
 
-    if config.index_scope == "layer":
-        return [vote(groups, lists=1)]
-    return [vote([group], lists=None) for group in groups]
+
+def _indices(ops: Primitives, groups: list[HeadGroup], step: Step) -> list[Tensor]:
+    """The slots that this layer reads: (B, lists, T, k) for each group, or under layer scope once for all."""
+    cache: IndexLayer = step.cache  # type: ignore[assignment]
+    shared, full_layer, q = step.indices.by_layer, step.config.full_layer_of(step.layer_idx), groups[0].q
+    if full_layer < step.layer_idx and full_layer in shared:  # a stock model's last layers may drop earlier queries
+        return [picks[:, :, -q.shape[2] :].to(q.device) for picks in shared[full_layer]]
+    if not step.indices.keep_all:
+        shared.clear()
+    if step.dense:
+        lists = 1 if step.config.index_scope == "layer" else sum(group.q.shape[1] for group in groups)
+        picks = [q.new_full((len(q), lists, 1, 1), -1, dtype=torch.int32)]
+    elif step.config.index_scope == "layer":
+        picks = [_top_keys(ops, groups, step, lists=1)]
+    else:
+        picks = [_top_keys(ops, [group], step, lists=None) for group in groups]
+    shared[full_layer] = picks
+    cache.set_picks([x[:, :, -1] for x in picks], step.setting("sparse_topk"))
+    return picks
 
 
-def read_keys(
-    config: MemorySparseConfig, layer_idx: int, ops: Primitives, group: HeadGroup, picks: Tensor
-) -> list[Partial]:
-    """Attention over the picked keys and over the recent ones."""
-    q, (k, v, layout, _) = group.q, group.seen
-    full_layer = config.full_layer_of(layer_idx)
-    recent, unpicked = (config.at_layer("recent_window_size", n) for n in (layer_idx, full_layer))
-    wider = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
-    if recent >= unpicked and picks.shape[3] >= layout.n_slots - unpicked and group.seen.offset is None and not wider:
+def _top_keys(ops: Primitives, groups: list[HeadGroup], step: Step, lists: int | None) -> Tensor:
+    """The best keys outside the recent window: by each head's logits, or by probability summed over the groups."""
+    widest = groups[-1]
+    scoring = [ScoringHeads(g.q, g.keys.keys, g.span(), None if g is widest else g.keys.offset) for g in groups]
+    best = TopK(widest.span(step.setting("recent_window_size")), step.setting("sparse_topk"), lists)
+    return widest.shifted(ops.select(scoring, best), +1)
+
+
+def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[Partial]:
+    """Attention over the picked keys, and over the recent ones."""
+    q, (k, v, layout, offset), config = group.q, group.keys, step.config
+    recent, full_layer = step.setting("recent_window_size"), config.full_layer_of(step.layer_idx)
+    # The Full layer picked among all keys but its own recent ones, and for local heads within its own window.
+    left_out = config.at_layer("recent_window_size", full_layer)
+    sees_further = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
+    if recent >= left_out and picks.shape[3] >= layout.n_slots - left_out and offset is None and not sees_further:
         return [ops.band(q, k, v, group.span())]  # every key was picked
-    parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.from_slots(picks), 1))]
+    parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.shifted(picks, -1), 1))]
     if recent:
         parts.append(ops.band(q, k, v, layout.span(min(recent, group.window or recent))))
     return parts
 
 
-def _no_picks(config: MemorySparseConfig, q: Tensor) -> Tensor:
-    return q.new_full((len(q), 1 if config.index_scope == "layer" else q.shape[1], 1, 1), -1, dtype=torch.int32)
-
-
-def _newest(picks: Sequence[Tensor]) -> Tensor:
-    """(B, H or 1, k): the last token's picks."""
-    if len(picks) == 1:
-        return picks[0][:, :, -1]
-    width = max([x.shape[3] for x in picks])
-    return torch.cat([nn.functional.pad(x[:, :, -1], (0, width - x.shape[3]), value=-1) for x in picks], 1)
-
-
 class MemorySparseAttention(TernaryParent, Attention):
     config: MemorySparseConfig
+    attend = staticmethod(memory_sparse_attention)
 
     def __init__(self, config: MemorySparseConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx, TernaryLinear if config.ternary_projections else nn.Linear)
@@ -95,66 +125,31 @@ class MemorySparseAttention(TernaryParent, Attention):
             start = partial(init.constant_, val=config.memory_bias_init)
             self.memory_bias = Learned(config.num_attention_heads, initializer=start)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step, *picks: Tensor) -> tuple[Tensor, ...]:
-        config, layer_idx = self.config, self.layer_idx
-        if config.ternary_projections and not (x.shape[1] == 1 and not step.layout.fresh):
+    def forward(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Tensor]:
+        if self.config.ternary_projections and not (x.shape[1] == 1 and not step.layout.fresh):
             for module in self.modules():
                 if isinstance(module, TernaryLinear):
                     module.forget()
-        heads, picks = self._attend(x, step, picks)
-        last_reader = config.full_layer_of(layer_idx + 1) > layer_idx  # then the next layer need not hold two sets
-        return self.output(heads), *(() if last_reader else picks)
+        return (self.output(self._heads_output(x, step)),)
 
-    def _attend(self, x: Tensor, step: Step, picks: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        config, layer_idx, q = self.config, self.layer_idx, self.queries(x)
-        ops = self.primitives(q, step)
-        slots = self._read_slots(ops, q, step) if config.n_memory_tokens else None
-        q = self.rotate(q, step)
-        groups = self._groups(q, *self.keys_and_values(x, step), step)
-        if not picks or config.full_layer_of(layer_idx) == layer_idx:
-            picks = (_no_picks(config, q),) if step.dense else tuple(pick_keys(config, layer_idx, ops, groups))
-            step.cache.set("picks", _newest(picks))
-        outputs = [
-            self._read(ops, group, None if step.dense else picks[n % len(picks)], slots).transpose(1, 2)
-            for n, group in enumerate(groups)
-        ]
-        heads = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
-        return heads.transpose(1, 2), picks
+    def _heads_output(self, x: Tensor, step: Step) -> Tensor:
+        q, n_local = self.queries(x), self.config.num_local_heads
+        memory = self._read_memory(q, step) if self.config.n_memory_tokens else None
+        q, (k, v) = self.rotate(q, step), self.keys_and_values(x, step)
+        local = step.cache.update(k[:, :n_local], v[:, :n_local], step.layout, ordered=True) if n_local else None
+        keys = step.cache.extend(k[:, n_local:], v[:, n_local:], step.layout) if n_local < k.shape[1] else None
+        return self.attend(q, keys, step, local, memory)
 
-    def _read(self, ops: Primitives, group: HeadGroup, picks: Tensor | None, slots: Partial | None) -> Tensor:
-        """One softmax over the slots and the picked keys, or without picks, all that the group may see."""
-        k, v, layout, _ = group.seen
-        if picks is not None:
-            parts = read_keys(self.config, self.layer_idx, ops, group, picks)
-        elif slots is None:
-            return ops.window(group.q, k, v, layout, group.window)  # which may be PyTorch's fused attention
-        else:
-            parts = [ops.band(group.q, k, v, group.span())]
-        if slots is not None:
-            parts.append(Partial(slots.out[:, group.heads], slots.lse[:, group.heads]))
-        return ops.merge(parts)
-
-    def _groups(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> list[HeadGroup]:
-        n_local, groups = self.config.num_local_heads, []
-        split = n_local * q.shape[1] // k.shape[1]
-        if n_local:
-            seen = step.cache.extend_window(k[:, :n_local], v[:, :n_local], step.layout, ordered=True)
-            window = self.config.at_layer("local_window_size", self.layer_idx)
-            groups.append(HeadGroup(slice(split), q[:, :split], seen, window))
-        if n_local < k.shape[1]:
-            seen = step.cache.extend(k[:, n_local:], v[:, n_local:], step.layout)
-            groups.append(HeadGroup(slice(split, None), q[:, split:], seen, None))
-        return groups
-
-    def _read_slots(self, ops: Primitives, unrotated: Tensor, step: Step) -> Partial:
-        """The slots have no position, so the query meets them before RoPE."""
-        k, v = (slots(unrotated).expand(len(unrotated), -1, -1, -1) for slots in (self.memory_keys, self.memory_values))
+    def _read_memory(self, unrotated: Tensor, step: Step) -> Partial:
+        """Memory tokens have no position, so the query meets them before RoPE."""
+        k, v = (part(unrotated).expand(len(unrotated), -1, -1, -1) for part in (self.memory_keys, self.memory_values))
         zero = step.layout.stop[:1] * 0
-        out, lse = ops.band(unrotated, k, v, step.layout.once("memory slots", lambda: Span(zero, zero + k.shape[2])))
+        span = step.layout.once("memory tokens", lambda: Span(zero, zero + k.shape[2]))
+        out, lse = step.primitives(unrotated).band(unrotated, k, v, span)
         return Partial(out, lse + self.memory_bias(lse)[:, None])
 
 
-class MemorySparseModel(SparseModel):
+class MemorySparseModel(FewKeysModel):
     config_class, cache_class, attention_class = MemorySparseConfig, IndexCache, MemorySparseAttention
 
 

@@ -1,7 +1,7 @@
 """Mixture of Sparse Routed Attention Heads, from Chris O'Quinn's SHRAM: a local path plus K of L routed heads."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,17 +23,25 @@ from .inputs import IGNORED
 from .routing import balance_loss, best_heads, head_mask, regret_loss, route_in_rounds
 
 
+class RoutingTotals(NamedTuple):
+    """Of the layers so far. A decode step has none."""
+
+    loss: Tensor  # (B, T): each token's auxiliary loss, summed
+    load: Tensor  # (layers, L): the tokens that each head received
+    logits: Tensor  # (layers, B, T, L)
+
+
 class MoSRAHAttention(UnquantizedParent):
-    """Shares, for the layers so far, each token's auxiliary loss (B, T), the heads' loads, and the routers' logits."""
+    """The sum of a local path, over a window, and a routed path, in which each token goes to K of L heads."""
 
     def __init__(self, config: MoSRAHConfig, layer_idx: int) -> None:
         super().__init__()
         self.config = config
-        self.local = WindowAttention(config, layer_idx, config.at_layer("window_size", layer_idx), config.n_sink)
+        self.local = WindowAttention(config, layer_idx)
         self.router = UnquantizedLinear(config.hidden_size, config.num_mosrah_heads, bias=False)
         self.ensemble = BottleneckedEnsembleAttention(config, layer_idx)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor, residual: Tensor, step: Step, *from_previous: Tensor) -> tuple[Tensor, ...]:
         layout, count, balanced = step.layout, self.config.num_selected_heads, self.config.routing == "balanced"
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
         local = self.local(x, residual, step)[0]  # first, so that a GPU is busy while the host works out the routes
@@ -48,10 +56,11 @@ class MoSRAHAttention(UnquantizedParent):
         if x.shape[1] == 1 and not layout.fresh:  # decoding needs no losses
             return (out,)
         loss = (regret_loss if balanced else balance_loss)(logits.softmax(2), routed, count, layout) * layout.live
-        load = routed.sum((0, 1))[None]
-        if shared:
-            loss, load = shared[0] + loss, torch.cat([shared[1], load])
-        return out, loss, load, *shared[2:], logits
+        load, logits = routed.sum((0, 1))[None], logits[None]
+        if from_previous:
+            before = RoutingTotals(*from_previous)
+            loss, load, logits = before.loss + loss, torch.cat([before.load, load]), torch.cat([before.logits, logits])
+        return out, *RoutingTotals(loss, load, logits)
 
     def _attend(self, x: Tensor, heads: Tensor, routed: Tensor, weights: Tensor, step: Step) -> Tensor:
         """Packs the tokens by head, runs the heads, and returns each token's weighted sum of their outputs."""
@@ -107,8 +116,9 @@ class MoSRAHModel(FewKeysModel):
 
     def build_output(self, shared: list[Any], **fields: Any) -> MoSRAHModelOutput:
         if shared:
-            fields.update(token_aux_loss=shared[0] / len(self.layers), head_load=shared[1])
-            fields.update(router_logits=tuple(logits.flatten(0, 1) for logits in shared[2:]))
+            totals = RoutingTotals(*shared)
+            fields.update(token_aux_loss=totals.loss / len(self.layers), head_load=totals.load)
+            fields.update(router_logits=totals.logits.flatten(1, 2).unbind())
         return MoSRAHModelOutput(**fields)
 
 

@@ -1,91 +1,118 @@
 """Native Sparse Attention (Yuan et al., arXiv 2502.11089): compress, select and slide, mixed by a gate."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..cache.nsa import NSACache, NSALayer
+from ..cache.nsa import NSACache, NSALayer, block_means
+from ..cache.window import Keys
 from ..configuration.nsa import FORCED_BLOCKS, NSAConfig
 from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
 from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK, accumulation_dtype
 from .attention import Attention, Step
-from .backbone import SparseModel
+from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .layers import Learned, initialized
 
 
-class Branches:
-    """The three branches of one layer, over its keys and values and their summaries."""
+def nsa_attention(
+    q: Tensor,
+    keys: Keys,
+    step: Step,
+    key_map: Callable[[Tensor], Tensor] | None = None,
+    gates: Tensor | None = None,
+    block_scorer: Tensor | None = None,
+) -> Tensor:
+    """(B, H, T, D) from rotated queries of that shape. The last three are learned; pretrained weights have none.
 
-    def __init__(
-        self, config: NSAConfig, layer_idx: int, ops: Primitives, layout: Layout, keys: tuple[Tensor, ...]
-    ) -> None:
-        self.ops, self.layout, self.read_summaries = ops, layout, config.read_summaries
-        self.k, self.v, *self.summaries = keys
-        self.summary_k = self.summaries[0]
-        self.run, self.block = config.compress_block_size, config.select_block_size
-        self.budget = config.at_layer("nsa_select_topk", layer_idx)
-        self.window = config.at_layer("sliding_window_size", layer_idx)
-        self.lag = self.window if config.gate == "mass" else 0  # the horizon is this far behind the query
-        self.finished = layout.span(skip=self.lag, unit=self.run)
+    `key_map` turns a block's mean key into its compressed key. `gates`, broadcastable to (3, B, H, T), weigh the three
+    branches; without them the branches share one softmax (the "mass" gate). `block_scorer` (D,) serves select_by="key".
+    """
+    config: NSAConfig = step.config
+    cache: NSALayer = step.cache  # type: ignore[assignment]
+    (k, v, layout, _), ops = keys, step.primitives(q)
+    window, topk, block_size = (
+        step.setting("sliding_window_size"),
+        step.setting("nsa_select_topk"),
+        config.select_block_size,
+    )
+    # Under one softmax no key may count twice, so the other two branches end where the window begins.
+    skipped = window if gates is None else 0
 
-    def compress(self, q: Tensor, skip: Blocks | None = None) -> Partial:
-        return self.ops.band(q, self.summary_k, self.summaries[1], self.finished, skip)
+    # Compress: a summary of every `compress_block_size` tokens. A query may see those that are finished.
+    finished = layout.span(skip=skipped, unit=config.compress_block_size)
+    if config.read_summaries:
+        summary_k = block_means(cache.summary_keys, k, step.layout, key_map)
+        summary_v = block_means(cache.summary_values, v, step.layout)
+    else:  # they serve only to select blocks
+        summary_k = block_means(cache.summary_keys, k.detach(), step.layout)
 
-    def compress_and_pick(self, q: Tensor) -> tuple[Partial, Tensor]:
-        compressed, voters = self.ops.scoring_band(q, self.summary_k, self.summaries[1], self.finished)
-        return compressed, self.pick_by_query(voters)
+    def select(queries: Tensor, blocks: Tensor) -> Partial:
+        return ops.blocks(queries, k, v, layout.span(skip=skipped), Blocks(blocks, block_size))
 
-    def select(self, q: Tensor, picks: Tensor) -> Partial:
-        return self.ops.blocks(q, self.k, self.v, self.layout.span(skip=self.lag), Blocks(picks, self.block))
+    def slide() -> Partial:
+        return ops.band(q, k, v, layout.span(window))
 
-    def slide(self, q: Tensor) -> Partial:
-        return self.ops.band(q, self.k, self.v, self.layout.span(self.window))
+    if gates is None:
+        covered = layout.n_slots <= window + topk * block_size
+        if step.dense or (covered and not summary_k.requires_grad):  # in training, key_map must stay in the graph
+            return ops.window(q, k, v, layout)
+        blocks = _top_blocks_by_query(ops, ScoringHeads(q, summary_k, finished), layout, skipped, topk, config)
+        parts = [select(q, blocks), slide()]
+        if config.read_summaries:  # of the blocks that were not selected, each weighing as much as its keys
+            rest = ops.band(q, summary_k, summary_v, finished, Blocks(blocks, block_size // config.compress_block_size))
+            parts.insert(0, Partial(rest.out, rest.lse + math.log(config.compress_block_size)))
+        return ops.merge(parts)
 
-    def pick_by_query(self, voters: ScoringHeads) -> Tensor:
-        """The first block, the two newest, and the others whose summaries the group attends to most."""
-
-        def split() -> tuple[Tensor, Span]:
-            reach = self.layout.span(skip=self.lag)
-            first, newest = reach.lo // self.block, (reach.hi - 1) // self.block
-            forced = [first.where(newest >= first, -1), *(n.where(n > first, -1) for n in (newest - 1, newest))]
-            return torch.stack(forced, -1), Span(first + 1, newest - 1)
-
-        forced, others = self.layout.once(("forced blocks", self.lag), split)
-        ballot = TopK(others, self.budget - FORCED_BLOCKS, lists=self.k.shape[1], pool=self.block // self.run)
-        return _with(forced, self.ops.select([voters], ballot))
-
-    def pick_by_key(self, u: Tensor, block_k: Tensor) -> Tensor:
-        """The finished blocks that score best against u, and the query's own unfinished one."""
-        finished, stop = self.layout.span(unit=self.block), self.layout.stop
-        own = (stop // self.block).where(stop % self.block > 0, -1).int()[..., None]
-        voters = ScoringHeads(u.expand(*block_k.shape[:2], stop.shape[1], -1), block_k, finished)
-        return _with(own, self.ops.select([voters], TopK(finished, self.budget, lists=None)))
-
-    def by_mass(self, q: Tensor, dense: bool = False) -> Tensor:
-        """One softmax over the window, the selected older blocks, and the summaries of the rest if they are read."""
-        covered = self.layout.n_slots <= self.window + self.budget * self.block
-        if dense or (covered and not self.summary_k.requires_grad):  # in training, the key map must stay in the graph
-            return self.ops.window(q, self.k, self.v, self.layout)
-        picks = self.pick_by_query(ScoringHeads(q, self.summary_k, self.finished))
-        if not self.read_summaries:
-            return self.ops.merge([self.select(q, picks), self.slide(q)])
-        rest = self.compress(q, skip=Blocks(picks, self.block // self.run))
-        stand_ins = Partial(rest.out, rest.lse + math.log(self.run))  # each summary stands for a run of keys
-        return self.ops.merge([stand_ins, self.select(q, picks), self.slide(q)])
+    if block_scorer is None:
+        compressed, scoring = ops.scoring_band(q, summary_k, summary_v, finished)
+        selected = select(q, _top_blocks_by_query(ops, scoring, layout, skipped, topk, config))
+    else:
+        compressed = ops.band(q, summary_k, summary_v, finished)
+        block_k = block_means(cache.block_keys, k, step.layout)
+        blocks = _top_blocks_by_key(ops, block_scorer, block_k, layout, topk, block_size)
+        selected = select(q + block_scorer / ops.scale, blocks)  # its scores in the logits are what lets it learn
+    return ops.mix([compressed.out, selected.out, slide().out], gates)
 
 
-def _with(forced: Tensor, picks: Tensor) -> Tensor:
-    return torch.cat([forced[:, None].expand(*picks.shape[:3], -1), picks], -1)
+def _top_blocks_by_query(
+    ops: Primitives, scoring: ScoringHeads, layout: Layout, skipped: int, topk: int, config: NSAConfig
+) -> Tensor:
+    """(B, Hkv, T, topk): the first block, the two newest, and those whose summaries the group attends to most."""
+    size = config.select_block_size
+
+    def forced_and_candidates() -> tuple[Tensor, Span]:
+        visible = layout.span(skip=skipped)
+        first, newest = visible.lo // size, (visible.hi - 1) // size
+        forced = [first.where(newest >= first, -1), *(n.where(n > first, -1) for n in (newest - 1, newest))]
+        return torch.stack(forced, -1), Span(first + 1, newest - 1)
+
+    forced, candidates = layout.once(("forced blocks", skipped, size), forced_and_candidates)
+    best = TopK(candidates, topk - FORCED_BLOCKS, lists=scoring.k.shape[1], pool=size // config.compress_block_size)
+    return _prepend(forced, ops.select([scoring], best))
+
+
+def _top_blocks_by_key(ops: Primitives, u: Tensor, block_k: Tensor, layout: Layout, topk: int, size: int) -> Tensor:
+    """(B, Hkv, T, topk + 1): the query's own unfinished block, and the finished ones that score best against u."""
+    finished, stop = layout.span(unit=size), layout.stop
+    own = (stop // size).where(stop % size > 0, -1).int()[..., None]
+    scoring = ScoringHeads(u.expand(*block_k.shape[:2], stop.shape[1], -1), block_k, finished)
+    return _prepend(own, ops.select([scoring], TopK(finished, topk, lists=None)))
+
+
+def _prepend(forced: Tensor, blocks: Tensor) -> Tensor:
+    return torch.cat([forced[:, None].expand(*blocks.shape[:3], -1), blocks], -1)
 
 
 class NSAAttention(UnquantizedParent, Attention):
     config: NSAConfig
+    attend = staticmethod(nsa_attention)
 
     def __init__(self, config: NSAConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
@@ -101,34 +128,21 @@ class NSAAttention(UnquantizedParent, Attention):
             self.branch_gate = Learned(3, initializer=init.zeros_)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Tensor]:
-        layout = step.layout
-        cache: NSALayer = step.cache  # type: ignore[assignment]
         q = self.rotate(self.queries(x), step)
-        k, v, *_ = cache.extend(*self.keys_and_values(x, step), layout)
-        summaries = cache.summaries(k, v, layout, self.compress_proj)
-        ops = self.primitives(q, step)
-        branches = Branches(self.config, self.layer_idx, ops, layout, (k, v, *summaries))
+        keys = step.cache.update(*self.keys_and_values(x, step), step.layout)
+        block_scorer = self.block_scorer(q) if self.config.select_by == "key" else None
+        return (self.output(self.attend(q, keys, step, self.compress_proj, self._gates(x), block_scorer)),)
+
+    def _gates(self, x: Tensor) -> Tensor | None:
         if self.config.gate == "mass":
-            return (self.output(branches.by_mass(q, step.dense)),)
-
-        if self.config.select_by == "query":
-            compressed, picks = branches.compress_and_pick(q)
-            selected = branches.select(q, picks)
-        else:
-            compressed, u = branches.compress(q), self.block_scorer(q)
-            # Adding u . k to the logits is what lets u learn.
-            selected = branches.select(q + u / ops.scale, branches.pick_by_key(u, cache.means("block_keys", k, layout)))
-        return (self.output(ops.mix([compressed.out, selected.out, branches.slide(q).out], self._gates(x))),)
-
-    def _gates(self, x: Tensor) -> Tensor:
-        """Broadcastable to (3, B, H, T)."""
+            return None
         logits = self.branch_gate(x).to(accumulation_dtype(x.dtype))
         if self.config.gate == "softmax":
             return logits.softmax(0).view(3, 1, 1, 1)
         return logits.sigmoid().unflatten(2, (-1, 3)).permute(3, 0, 2, 1)
 
 
-class NSAModel(SparseModel):
+class NSAModel(FewKeysModel):
     config_class, cache_class, attention_class = NSAConfig, NSACache, NSAAttention
 
 

@@ -15,7 +15,7 @@ from ..integrations.quantization import UnquantizedLinear, UnquantizedParent
 from ..integrations.trainer import callers
 from ..ops.modes import is_transformed
 from ..ops.types import accumulation_dtype
-from .layers import in_pieces
+from .layers import in_chunks
 
 _FLOOR = 1e-5
 
@@ -48,7 +48,7 @@ class TernaryLinear(UnquantizedLinear):
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(_straight_through(x, in_pieces(_eight_bit, x)), self._weight(), self.bias)
+        return F.linear(_straight_through(x, in_chunks(_eight_bit, x)), self._weight(), self.bias)
 
     def forget(self) -> None:
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""

@@ -93,14 +93,14 @@ class Layout(Memo):
     def span(self, window: int | None = None, skip: int = 0, unit: int = 1, sinks: int = 0) -> Span:
         """The keys at distances skip <= i - j < window, without the document's first `sinks`.
 
-        With a `unit`, the span counts the runs of that many keys which lie wholly inside.
+        With a `unit`, the span counts the blocks of that many keys which lie wholly inside.
         """
 
         def build() -> Span:
-            lo = self.start + sinks
+            lo = self.start + min(sinks, self.n_slots)
             if window is not None:
                 lo = torch.maximum(lo, self.stop - window)
-            hi = torch.where(self.live, self.stop - skip, 0)
+            hi = torch.where(self.live, self.stop - min(skip, self.n_slots), 0)
             whole = (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
             width = -(-min(window or self.n_slots, self.n_slots) // unit)
             return Span(lo // unit, hi // unit, causal=whole and self.plain and self.fresh, width=width)

@@ -1,1 +1,1 @@
-"""Our parameter-free mechanisms as `attn_implementation` names on stock models."""
+"""Runs the training-free mechanisms inside transformers' own models."""

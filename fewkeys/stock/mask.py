@@ -1,4 +1,4 @@
-"""What a stock model passes to its layers in place of a mask."""
+"""What a stock model passes to its layers in place of a mask. It tells each layer where its tokens and keys lie."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,26 +8,39 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..configuration.pretrained import real_window
+from ..cache.base import FewKeysCache
+from ..cache.storage import Buffer
+from ..cache.window import Keys
+from ..configuration.stock import effective_window, mechanism_config
+from ..modeling.attention import SharedIndices, Step
 from ..ops.layout import Layout, document_starts
-from ..ops.types import Memo, Span
+from ..ops.types import Memo
+from .context import Documents, ForwardContext
 from .support import refusal
 
 _ALL = slice(None)
 
 
 class StockMask(Memo):
-    """Made once per forward. It carries the token layout, and the picks that layers share."""
+    """Made once per forward, for the full layers or for the sliding ones."""
 
     ndim = 4  # transformers leaves a finished mask alone
+    is_fixed_step = False
 
-    def __init__(
-        self, live: Tensor, length: int, kv_offset: int, window: int | None, rule: Callable[..., Tensor]
-    ) -> None:
+    def __init__(self, window: int | None, rule: Callable[..., Tensor]) -> None:
+        """`rule(row, head, query, key)` is the model's own mask, by columns."""
         super().__init__()
-        self.live, self.length = live, length  # `live` covers the keys, which end with `length` queries
-        self.kv_offset, self.window, self.rule = kv_offset, window, rule
-        self.picks: dict[int, Tensor] = {}
+        self.window, self.rule = window, rule
+
+    def prepare(
+        self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents
+    ) -> tuple[Keys, Step]:
+        """The keys and values that the layer was handed, by slot, and its step."""
+        raise NotImplementedError
+
+    def slots_before_window(self, device: torch.device) -> Tensor:
+        """(B, T): the slots that each new token's window has left behind. It counts columns, padding included."""
+        raise NotImplementedError
 
     def contiguous(self) -> "StockMask":
         return self
@@ -43,33 +56,104 @@ class StockMask(Memo):
     def dtype(self) -> torch.dtype:
         raise _custom_mask()  # only a layer that goes on to edit its mask asks
 
-    def layout(self, alignment: int, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Layout:
-        """The layout of all the keys."""
+    def _shows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Whether the model's own mask lets each query see one key. Both are columns (B, T)."""
+        rows = torch.arange(len(keys), device=keys.device)[:, None].expand_as(keys)
+        return self.rule(rows, rows * 0, queries, keys)
 
-        def build() -> Layout:
-            n_past = self.live.shape[1] - self.length
-            positions = position_ids if position_ids is not None and position_ids.ndim == 2 else None
-            starts = document_starts(self.live[:, n_past:], positions, cu_seq_lens)
-            if starts is None and not n_past and self.window != 1:  # some families pass their layers no positions
-                starts = self.live & ~self._shows(self._queries() - 1)
-            if starts is not None:
-                starts = torch.cat([self._past_start(positions, n_past), starts], 1)
-            layout = Layout.without_past(self.live, starts, alignment)
-            self._check_rule(layout)
-            return layout
+    def _check_rule(self, new: Layout, batch_size: int, first_key: int, first_query: int) -> None:
+        """Probes the model's own mask at the edges of what we take each new token to see."""
+        length = new.live.shape[1]
+        queries = torch.arange(first_query, first_query + length, device=new.live.device).expand(batch_size, -1)
+        oldest = (new.opens_document * queries).cummax(1).values.clamp(min=first_key)
+        if self.window is not None:
+            oldest = torch.maximum(oldest, queries - self.window + 1)
+        following = (queries + 1).clamp(max=first_query + length - 1)
+        sees_ahead = self._shows(queries, following) & (following > queries)
+        if not ((self._shows(queries, oldest) & self._shows(queries, queries) & ~sees_ahead) | ~new.live).all():
+            raise _custom_mask()
 
-        return self.once("layout", build)
 
-    def window_span(self, layout: Layout, n_queries: int) -> Span:
-        """The source's own sliding window. Like its cache, it counts columns, padding included."""
+class CachedMask(StockMask):
+    """On one of our caches, whose `update` has returned the keys by slot."""
 
-        def build() -> Span:
-            assert self.window is not None
-            left_behind = F.pad(layout.stop, (min(self.window, layout.stop.shape[1]), 0))[:, : layout.stop.shape[1]]
-            whole = layout.last(n_queries).span()
-            return Span(torch.maximum(whole.lo, left_behind[:, -n_queries:]), whole.hi)
+    def __init__(
+        self, window: int | None, rule: Callable[..., Tensor], context: ForwardContext, layout: Layout
+    ) -> None:
+        super().__init__(window, rule)
+        self.context, self.layout, self.is_fixed_step = context, layout, context.is_fixed_step
+        self.source: tuple[int | None, Keys] | None = None
+        if context.ids.shape[1] > 1:
+            self._check_rule(layout, len(context.ids), 0, int(context.n_past))
 
-        return self.once(("window", n_queries), build)
+    def prepare(
+        self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents
+    ) -> tuple[Keys, Step]:
+        context, n = self.context, module.layer_idx
+        # A layer that made no update shares the keys of the latest one under the same mask.
+        self.source, context.updated = context.updated or self.source, None
+        if self.source is None or self.source[1].keys.shape[2] != k.shape[2]:
+            raise refusal("attends to other keys than those in its cache")
+        window, (_, _, frame, offset) = self.source
+        if window not in (None, self.window):
+            raise refusal("has a cache that forgets keys which its layers should see")
+        store, layout = context.cache.attention_layers[n], self.layout.to(k.device)
+        keys = Keys(k, v, frame.to(k.device), None if offset is None else offset.to(k.device))
+        return keys, Step(context.config, n, layout, store, context.indices, context.dense)
+
+    def slots_before_window(self, device: torch.device) -> Tensor:
+        assert self.window is not None
+        return self.context.cache.metadata.slots_before(self.context.ids.shape[1], self.window).to(device)
+
+
+class UncachedMask(StockMask):
+    """Without a cache, or on one of transformers'. Each layer brings all its keys, by column."""
+
+    def __init__(
+        self, window: int | None, rule: Callable[..., Tensor], live: Tensor, length: int, first_key: int, n_keys: int
+    ) -> None:
+        """`live` covers the keys from column `first_key` on, which end with `length` queries."""
+        super().__init__(window, rule)
+        self.live, self.length, self.first_key, self.n_keys = live, length, first_key, n_keys
+        self.whole: Layout | None = None
+
+    def prepare(
+        self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents
+    ) -> tuple[Keys, Step]:
+        if self.window is None and self.first_key:
+            raise refusal("has a cache that forgets keys which its layers should see")
+        if k.shape[2] != self.n_keys:
+            raise refusal(
+                f"has {k.shape[2]} keys in a layer where its mask has {self.n_keys}, as after pruning a cache"
+            )
+        config = self.once("config", lambda: mechanism_config(cache_class.config_class, module.config))
+        if self.whole is None:
+            self.whole = self._layout(config.alignment if self.window is None else 1, documents)
+        whole, n = self.whole.to(k.device), module.layer_idx
+        # A static cache hands over its unused end too.
+        k, v = (Buffer(None, kept=False).append(x[:, :, : self.live.shape[1]], whole) for x in (k, v))
+        new = whole.once("new tokens", lambda: whole.last(self.length))
+        store = cache_class.layer_class(config, n, kept=False)
+        indices = self.once("indices", lambda: SharedIndices(keep_all=module.training))
+        return Keys(k, v, new), Step(config, n, new, store, indices)
+
+    def slots_before_window(self, device: torch.device) -> Tensor:
+        assert self.window is not None and self.whole is not None
+        stop = self.whole.stop.to(device)
+        return F.pad(stop, (min(self.window, stop.shape[1]), 0))[:, : stop.shape[1]][:, -self.length :]
+
+    def _layout(self, alignment: int, documents: Documents) -> Layout:
+        """Of all the keys."""
+        n_past, positions = self.live.shape[1] - self.length, documents.position_ids
+        starts = document_starts(self.live[:, n_past:], *documents)
+        if starts is None and not n_past and self.window != 1:  # then the model's own mask tells
+            columns = torch.arange(self.length, device=self.live.device).expand_as(self.live)
+            starts = self.live & ~self._shows(columns, (columns - 1).clamp(min=0))
+        if starts is not None:
+            starts = torch.cat([self._past_start(positions, n_past), starts], 1)
+        layout = Layout.without_past(self.live, starts, alignment)
+        self._check_rule(layout.last(self.length), len(self.live), self.first_key, self.first_key + n_past)
+        return layout
 
     def _past_start(self, positions: Tensor | None, n_past: int) -> Tensor:
         """A stock cache forgets documents, but the first live query's position tells where its own began."""
@@ -77,41 +161,21 @@ class StockMask(Memo):
         if positions is None:
             return torch.zeros_like(past)
         first_live = self.live[:, n_past:].int().argmax(1, keepdim=True)
-        position = positions.expand(len(past), -1).gather(1, first_live)
+        position = positions.to(past.device).expand(len(past), -1).gather(1, first_live)
         return past & (past.flip(1).cumsum(1).flip(1) == position)
-
-    def _queries(self) -> Tensor:
-        """(B, T): the queries' columns."""
-        batch, n_keys = self.live.shape
-        return torch.arange(n_keys - self.length, n_keys, device=self.live.device).expand(batch, -1)
-
-    def _shows(self, keys: Tensor) -> Tensor:
-        """Whether the model's own mask lets each query see one key, given by its column in `keys` (B, T)."""
-        batch, n_keys = self.live.shape
-        rows = torch.arange(batch, device=keys.device)[:, None].expand_as(keys)
-        return self.rule(rows, rows * 0, self._queries() + self.kv_offset, keys.clamp(0, n_keys - 1) + self.kv_offset)
-
-    def _check_rule(self, layout: Layout) -> None:
-        """Probes the model's own mask at the edges of what we take each query to see."""
-        queries, n_keys = self._queries(), self.live.shape[1]
-        opens = layout.opens_document * torch.arange(n_keys, device=queries.device)
-        oldest = torch.maximum(opens.cummax(1).values[:, -self.length :], queries - (self.window or n_keys) + 1)
-        agrees = self._shows(oldest) & self._shows(queries) & ~(self._shows(queries + 1) & (queries + 1 < n_keys))
-        if not (agrees | ~self.live[:, -self.length :]).all():
-            raise _custom_mask()
 
 
 def _custom_mask() -> ValueError:
     return refusal("masks attention by a rule other than causal, sliding, or packed with positions from 0")
 
 
-@torch.compiler.disable
 def stock_mask(
     batch_size: int,
     q_length: int,
+    kv_length: int,
     mask_function: Callable[..., Tensor],
     config: PreTrainedConfig,
-    q_offset: int | Tensor = 0,
+    q_offset: Any = 0,
     kv_offset: int = 0,
     attention_mask: Any = None,
     local_size: int | None = None,
@@ -120,17 +184,33 @@ def stock_mask(
     **_: Any,
 ) -> StockMask:
     """The mask function that is registered under our names."""
-    if isinstance(attention_mask, StockMask):  # under a static cache, generate has made it already
+    if hasattr(attention_mask, "prepare"):  # generate, or the model around this decoder, has made it already
         return attention_mask
     if use_vmap:
         raise _custom_mask()
-    stop = int(q_offset) + q_length
-    if attention_mask is None:
-        live = torch.ones(batch_size, stop - kv_offset, dtype=torch.bool, device=device)
-    elif attention_mask.shape[1] < stop:
-        raise ValueError(
-            f"attention_mask covers {attention_mask.shape[1]} tokens, but there are {stop} with the cache."
-        )
-    else:
-        live = attention_mask[:, kv_offset:stop]
-    return StockMask(live, q_length, int(kv_offset), real_window(local_size, config), mask_function)
+    window = effective_window(local_size, config)
+    if not isinstance(q_offset, int | Tensor):  # our caches answer with the running forward
+        return CachedMask(window, mask_function, q_offset, q_offset.begin(attention_mask, q_length, device))
+    return _uncached_mask(
+        window, mask_function, attention_mask, batch_size, q_length, kv_length, q_offset, kv_offset, device
+    )
+
+
+@torch.compiler.disable
+def _uncached_mask(
+    window: int | None,
+    rule: Callable[..., Tensor],
+    mask: Tensor | None,
+    batch_size: int,
+    length: int,
+    n_keys: int,
+    first_query: int | Tensor,
+    first_key: int,
+    device: torch.device | None,
+) -> UncachedMask:
+    stop = int(first_query) + length
+    if mask is None:
+        mask = torch.ones(batch_size, stop, dtype=torch.bool, device=device)
+    elif mask.shape[1] < stop:
+        raise ValueError(f"attention_mask covers {mask.shape[1]} tokens, but there are {stop} with the cache.")
+    return UncachedMask(window, rule, mask[:, first_key:stop], length, int(first_key), int(n_keys))

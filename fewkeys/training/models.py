@@ -10,11 +10,10 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import FewKeysConfig
-from ..configuration.pretrained import PRETRAINED_DEFAULTS
 from ..conversion import convert, obstacle_to_conversion
 from ..conversion.config import FAMILIES, converted_config, saved_mechanism
 from ..data.tokens import check_vocabulary
-from ..registration import MODELS
+from ..modeling.mechanisms import MECHANISMS, is_training_free
 from ..utils.loading import config_of, inherited_generation_config, load_tokenizer, load_whole
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -34,16 +33,16 @@ class InitialModel:
         given = None if source is None else config_of(source)
         self.is_stock = given is not None and not isinstance(given, FewKeysConfig)
         self.mechanism = mechanism or ("" if given is None else saved_mechanism(given) or "nsa")
-        if self.mechanism not in MODELS:
-            raise ValueError(f"Choose the attention with --attention: {', '.join(MODELS)}.")
-        self.is_fitted = self.is_stock and self.mechanism not in PRETRAINED_DEFAULTS
+        if self.mechanism not in MECHANISMS:
+            raise ValueError(f"Choose the attention with --attention: {', '.join(MECHANISMS)}.")
+        self.is_fitted = self.is_stock and not is_training_free(self.mechanism)
         self.config = self._config(given)
         check_vocabulary(len(tokenizer) - 1, self.config)
 
     def build(self, texts: Any, length: int | None, device: torch.device) -> PreTrainedModel:
         """In float32: most steps are smaller than the spacing of half-precision weights, and would be lost."""
         if self.source is None:
-            return MODELS[self.mechanism](self.config).float()
+            return MECHANISMS[self.mechanism](self.config).float()
         if self.is_fitted:
             fitting = {"data": texts, "tokenizer": self.tokenizer, "length": length, "device": device}
             return convert(self.source, self.mechanism, dtype="float32", **fitting, **self.fields)
@@ -53,7 +52,7 @@ class InitialModel:
         return self._with_new_settings(model) if self.fields else model.float()
 
     def _config(self, given: Any) -> FewKeysConfig:
-        config_class = MODELS[self.mechanism].config_class
+        config_class = MECHANISMS[self.mechanism].config_class
         config_class.refuse_unknown(self.fields)
         if "dtype" in self.fields:
             raise ValueError("Training keeps the weights in float32. --dtype chooses the type that they are saved in.")
@@ -76,7 +75,7 @@ class InitialModel:
 
     def _with_new_settings(self, old: PreTrainedModel) -> PreTrainedModel:
         """Settings may change, and memory tokens may be added, but every trained weight stays."""
-        model = MODELS[self.mechanism](self.config).float()
+        model = MECHANISMS[self.mechanism](self.config).float()
         before, after = ({name: x.shape for name, x in m.state_dict().items()} for m in (old, model))
         changed = [name for name in before if after.get(name) != before[name]]
         if changed := changed or [name for name in after if name not in before and ".memory_" not in name]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, default_data_collator, set_seed
 
-from ..configuration.base import FewKeysConfig, SparseConfig, is_count
+from ..configuration.base import FewKeysConfig, TrainingFreeConfig, is_count
 from ..data.columns import Columns
 from ..integrations.hub.output import Output
 from ..integrations.routing_log import log_routing
@@ -190,7 +190,7 @@ def _length(length: int | None, config: FewKeysConfig) -> int:
         )
     default = _LENGTH
     # Rows that the budget covers would train dense attention.
-    if isinstance(config, SparseConfig) and config.sparse_layers:
+    if isinstance(config, TrainingFreeConfig) and config.sparse_layers:
         while default < positions and all(config.keys_read(n, default) >= default for n in config.sparse_layers):
             default *= 2
     return length or min(default, positions)

@@ -1,6 +1,7 @@
 """Which devices this machine has, and which one new tensors go to."""
 
 from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import torch
 
@@ -25,3 +26,16 @@ def is_slow(dtype: torch.dtype | None, device: torch.device) -> bool:
     """Half precision is several times slower than float32 on a CPU without instructions for it."""
     native = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
     return device.type == "cpu" and dtype in (torch.bfloat16, torch.float16) and not native
+
+
+def layer_devices(model: Any, n_layers: int) -> list[torch.device]:
+    """Where a model's embeddings run, and then each of its layers. An offloaded one's weights lie elsewhere."""
+
+    def device_of(module: torch.nn.Module) -> torch.device:
+        hooks = (getattr(inner, "_hf_hook", None) for inner in module.modules())
+        device = next((x for hook in hooks if (x := getattr(hook, "execution_device", None)) is not None), None)
+        return next(module.parameters()).device if device is None else torch.device(device)
+
+    first, modules = device_of(model.get_input_embeddings()), model.get_decoder().modules()
+    indexed = {getattr(x, "layer_idx", None): x for x in modules if next(x.parameters(), None) is not None}
+    return [first, *(device_of(indexed[n]) if n in indexed else first for n in range(n_layers))]

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
-from fewkeys.modeling.attention import Step
+from fewkeys.modeling.attention import SharedIndices, Step
 from fewkeys.ops.layout import Layout
 
 from .cpu_memory import time_and_peak
@@ -197,7 +197,8 @@ def peer(plan: Plan) -> Table:
         def ours(model: Any = model, layer: Any = layer, x: Tensor = x) -> object:
             layout = Layout.without_past(x.new_ones(x.shape[:2], dtype=torch.bool), None, model.config.alignment)
             store = layer.cache_class(model.config, 0, kept=False)
-            return layer.self_attn(x, x, Step(layout, model.rope.at(layout.index, x.dtype), store))
+            rotation = model.rope.at(layout.index, x.dtype)
+            return layer.self_attn(x, x, Step(model.config, 0, layout, store, SharedIndices(), rotation=rotation))
 
         sides = {"theirs": partial(seconds, partial(theirs.eval(), x)), "ours": partial(seconds, ours)}
         slow, fast = medians(sides, repeats=3).values()

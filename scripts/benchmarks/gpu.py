@@ -20,7 +20,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 import fewkeys
-from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS, pretrained_config
+from fewkeys.modeling.mechanisms import MECHANISMS
 from fewkeys.ops.layout import Layout
 from fewkeys.ops.primitives import Primitives
 
@@ -175,11 +175,11 @@ def memory_sparse_decode(length: int) -> None:
 
 def as_pretrained(mechanism: str, fields: dict[str, Any]) -> Any:
     """With the settings that `convert` and `attn_implementation` give a pretrained model."""
-    return bare_config(lambda **backbone: pretrained_config(mechanism, backbone, fields), 32, 8, 2)
+    return bare_config(lambda **backbone: MECHANISMS[mechanism].config_class.for_pretrained(backbone, fields), 32, 8, 2)
 
 
 def pretrained_configs() -> list[Any]:
-    return [as_pretrained(mechanism, {}) for mechanism in PRETRAINED_DEFAULTS]
+    return [as_pretrained(mechanism, {}) for mechanism in ("nsa", "memory_sparse")]
 
 
 def pretrained(length: int) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from fewkeys.modeling.attention import Step
+from fewkeys.modeling.attention import SharedIndices, Step
 from fewkeys.ops.layout import Layout
 
 
@@ -39,13 +39,16 @@ class Stack:
         if cache is None:
             layout = Layout.without_past(live, None, self.config.alignment)
         else:
-            layout = cache.begin(self.model, live, x.shape[1], None)
+            layout = cache.begin(live, live.long(), None, None)
         rotation = self.model.rope.at(layout.index, x.dtype)
         outputs: list[Tensor] = []
         shared: list[Any] = []
+        indices = SharedIndices()
         for n, layer in enumerate(self.model.layers):
             store = layer.cache_class(self.config, n, kept=False) if cache is None else cache.layers[n]
-            out, *shared = layer.self_attn(x, x, Step(layout, rotation, store), *shared)
+            out, *shared = layer.self_attn(
+                x, x, Step(self.config, n, layout, store, indices, rotation=rotation), *shared
+            )
             outputs = [*outputs, out] if x.shape[1] == 1 else [out]
         if cache is not None:
             cache.end()

@@ -72,7 +72,7 @@ def filled_cache(model, tokens, mask=None, length=None, **options):
 
 
 def tensors_of(cache):
-    stores = [cache.record, *cache.layers]
+    stores = [cache.metadata, *cache.layers]
     return {(n, name): tensor for n, store in enumerate(stores) for name, tensor in store.tensors.items()}
 
 

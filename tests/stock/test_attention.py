@@ -3,7 +3,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache, LlavaConfig
 
 import fewkeys
-from fewkeys.configuration.pretrained import PRETRAINED_DEFAULTS
 from tests.stock.families import (
     BUDGETS,
     LEFT_PADDED,
@@ -91,7 +90,7 @@ def test_both_routes_have_the_same_defaults(mechanism):
     sizes = {"num_hidden_layers": 1, "max_position_embeddings": length}
     tokens, source = torch.randint(97, (1, length), generator=torch.manual_seed(0)), tiny_model("llama", **sizes)
     converted = fewkeys.convert(source, mechanism)
-    assert PRETRAINED_DEFAULTS[mechanism].items() <= vars(converted.config).items()
+    assert converted.config.pretrained_defaults.items() <= vars(converted.config).items()
     assert_close(logits(tiny_model("llama", mechanism, **sizes), tokens), logits(converted, tokens))
 
 

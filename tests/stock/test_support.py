@@ -1,10 +1,10 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.masking_utils import create_causal_mask
 
 import fewkeys  # noqa: F401  (registers the names)
-from tests.stock.families import MECHANISMS, TOKENS, generated_logits, logits, tiny_config, tiny_model
+from tests.stock.families import MECHANISMS, TOKENS, assert_close, generated_logits, logits, tiny_config, tiny_model
 
 mechanisms = pytest.mark.parametrize("mechanism", MECHANISMS)
 
@@ -85,8 +85,10 @@ def test_a_layer_that_edits_its_mask_is_refused(mechanism):
 
 @mechanisms
 def test_a_cache_that_forgets_visible_keys_is_refused(mechanism):
+    model = tiny_model("llama", mechanism, sliding_window=11)  # only transformers' cache heeds this field
     with pytest.raises(ValueError, match="forgets keys"):
-        generated_logits(tiny_model("llama", mechanism, sliding_window=11))  # only its cache heeds this field
+        generated_logits(model, past_key_values=DynamicCache(config=model.config))
+    assert_close(generated_logits(model), generated_logits(tiny_model("llama")))
 
 
 @pytest.mark.parametrize(

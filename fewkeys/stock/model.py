@@ -1,0 +1,159 @@
+"""Gives a stock model that has taken one of our names that mechanism's cache, in its forward and in `generate`.
+
+The one instance gets a subclass of its own class, under the same name. transformers' classes stay as they are.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+
+from ..cache.base import FewKeysCache
+from ..compat import CACHE_NAME
+from ..configuration.stock import RECURRENT_LAYERS, layer_types, mechanism_config
+from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
+from ..modeling.inputs import check_dense_prompt
+from ..modeling.prompt import token_identities
+from .context import Documents, ForwardContext
+
+
+class StockModelMixin:
+    """Comes before the model's own class."""
+
+    stock_class: ClassVar[type[PreTrainedModel]]
+    cache_class: ClassVar[type[FewKeysCache]]
+    forward_parameters: ClassVar[tuple[str, ...]]  # of the stock class, without `self`
+    takes_keywords: ClassVar[bool]
+    config: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle finds a class by its name, which leads to the stock one."""
+        return _blank, (self.stock_class, self.cache_class), self.__getstate__()
+
+    @property
+    def _attends_by_ours(self) -> bool:
+        """The name can also be changed on the config alone."""
+        return self.config.get_text_config(decoder=True)._attn_implementation == self.cache_class.config_class.mechanism
+
+    @property
+    def _takes_our_cache(self) -> bool:
+        """Not if the family has a cache class of its own, or keeps its recurrent state on its modules."""
+        kinds = layer_types(self.config.get_text_config(decoder=True))
+        plain = GenerationMixin._supports_default_dynamic_cache.__func__(self.stock_class)
+        return self._attends_by_ours and plain and CACHE_NAME in self.forward_parameters and "recurrent" not in kinds
+
+    def _documents(self, inputs: dict[str, Any]) -> Documents:
+        """Attention alone cannot keep documents apart in a model that ignores positions or has recurrent layers."""
+        positions, kinds = inputs.get("position_ids"), layer_types(self.config.get_text_config(decoder=True))
+        if "position_ids" not in self.forward_parameters or not RECURRENT_LAYERS.isdisjoint(kinds):
+            return Documents()
+        return Documents(
+            positions if positions is not None and positions.ndim == 2 else None, inputs.get("cu_seq_lens_q")
+        )
+
+    def _check_cache(self, cache: Any, dense_prompt: bool | None) -> None:
+        name = self.cache_class.__name__
+        if is_our_cache(cache) and not self._takes_our_cache:
+            raise ValueError(f"This model cannot use a {type(cache).__name__}. Pass no cache, and it makes its own.")
+        if dense_prompt and not is_our_cache(cache):
+            raise ValueError(f"dense_prompt needs a {name}. Pass one, or none, and leave cache_implementation unset.")
+
+    def _forward(self: Any, inputs: dict[str, Any]) -> Any:
+        cache, dense = given_cache(inputs), inputs.pop("dense_prompt", False)
+        is_checked = inputs.pop("cache_is_checked", False)
+        stock_forward: Callable[..., Any] = super().forward  # type: ignore[misc]
+        tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        if tokens is None or "documents" in inputs or getattr(cache, "stock_forward", None) is not None:
+            return stock_forward(**inputs)  # an error, or a model inside the one that was called
+        is_ready_made = getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2 and mask is not None
+        if is_our_cache(cache) or (cache is None and self._takes_our_cache and not is_ready_made):
+            cache = self.cache_class.for_forward(self, cache, dense or inputs.get("use_cache"))
+        self._check_cache(cache, dense)
+        documents = self._documents(inputs)
+        if not is_our_cache(cache):
+            return stock_forward(**inputs, **({"documents": documents} if self.takes_keywords else {}))
+        run = self._forward_on_cache
+        if torch.compiler.is_compiling() and not cache.metadata.is_fixed_step(tokens.shape[1]):
+            run = self._forward_on_cache_uncompiled  # storage that a replayed graph allocates would be overwritten
+        return run(stock_forward, inputs | {CACHE_NAME: cache}, documents, dense, is_checked)
+
+    def _forward_on_cache(
+        self: Any,
+        stock_forward: Callable[..., Any],
+        inputs: dict[str, Any],
+        documents: Documents,
+        dense: bool,
+        is_checked: bool,
+    ) -> Any:
+        cache: FewKeysCache = inputs[CACHE_NAME]
+        ids = token_identities(self.config, inputs.get("input_ids"), inputs)
+        if not (is_checked or torch.compiler.is_compiling()):
+            cache.check_model(self.base_model, ids.numel())
+        check_dense_prompt(cache.config, dense)
+        cache.check_batch(len(ids))
+        cache.stock_forward = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense)
+        try:
+            output = stock_forward(**inputs)
+        finally:
+            cache.stock_forward = None
+        cache.end()
+        return output
+
+    _forward_on_cache_uncompiled = torch.compiler.disable(_forward_on_cache)
+
+
+class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
+    def _makes_our_cache(self, generation_config: GenerationConfig) -> bool:
+        is_plain = generation_config.cache_implementation in (None, "dynamic", "static")
+        return self._takes_our_cache and is_plain and generation_config.assistant_early_exit is None
+
+    def _check_generation(self, cache: Any, model_kwargs: dict[str, Any]) -> None:
+        self._check_cache(cache, model_kwargs.get("dense_prompt"))
+        if is_our_cache(cache):
+            self.cache_class.for_forward(self, cache, use_cache=False)
+            config = mechanism_config(self.cache_class.config_class, self.config)
+            check_dense_prompt(config, model_kwargs.get("dense_prompt"))
+
+
+@functools.cache
+def with_cache(stock_class: type[PreTrainedModel], cache_class: type[FewKeysCache]) -> type[PreTrainedModel]:
+    parameters = list(inspect.signature(stock_class.forward).parameters.values())[1:]
+    names = tuple(x.name for x in parameters)
+
+    @functools.wraps(stock_class.forward)  # generate and Trainer read the signature
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._attends_by_ours:
+            return stock_class.forward(self, *args, **kwargs)
+        return self._forward({names[n]: x for n, x in enumerate(args)} | kwargs)
+
+    namespace = {
+        **{name: getattr(stock_class, name) for name in ("__module__", "__qualname__", "__doc__")},
+        "forward": forward,
+        "stock_class": stock_class,
+        "cache_class": cache_class,
+        "forward_parameters": names,
+        "takes_keywords": parameters[-1].kind is inspect.Parameter.VAR_KEYWORD,
+    }
+    if not stock_class.can_generate():
+        return type(stock_class.__name__, (StockModelMixin, stock_class), namespace)
+    return type(stock_class.__name__, (StockGenerationMixin, stock_class), namespace)
+
+
+def _blank(stock_class: type[PreTrainedModel], cache_class: type[FewKeysCache]) -> PreTrainedModel:
+    return object.__new__(with_cache(stock_class, cache_class))
+
+
+def set_cache_class(model: PreTrainedModel, cache_class: type[FewKeysCache] | None) -> None:
+    """None gives the model its own class back."""
+    stock_class = vars(type(model)).get("stock_class", type(model))
+    if isinstance(model, StockModelMixin) and stock_class is type(model):  # FSDP has subclassed it in turn
+        return
+    wanted = stock_class if cache_class is None else with_cache(stock_class, cache_class)
+    if wanted is not type(model):
+        model.__class__ = wanted
+        vars(model).pop("_compiled_call", None)
+        if "_old_forward" in vars(model):  # accelerate's hook holds the bound method
+            model._old_forward = wanted.forward.__get__(model)
