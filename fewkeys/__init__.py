@@ -25,7 +25,7 @@ from .modeling.growing_memory import GrowingMemoryAttention, GrowingMemoryForCau
 from .modeling.memory_sparse import MemorySparseAttention, MemorySparseForCausalLM, MemorySparseModel
 from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
 from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
-from .registration import patch_transformers, register_mechanism
+from .registration import register_mechanism
 
 if TYPE_CHECKING:
     from .training.run import train
@@ -77,7 +77,6 @@ def __getattr__(name: str) -> Any:
     return train
 
 
-patch_transformers()
 for _model in (
     NSAForCausalLM,
     MemorySparseForCausalLM,

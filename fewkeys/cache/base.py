@@ -71,7 +71,8 @@ class FewKeysCache(Cache):
         capacity = self.max_cache_length and -(-self.max_cache_length // config.alignment) * config.alignment
         self.config, self.signature = config, _signature(config)
         self.metadata = SequenceMetadata(config.alignment, capacity)
-        self.attention_layers = [self.layer_class(config, n, capacity) for n in range(config.num_hidden_layers)]
+        depths = range(config.num_hidden_layers)
+        self.attention_layers: list[Any] = [self.layer_class(config, n, capacity) for n in depths]
         self.layers = [self.recurrent_layers.get(n, layer) for n, layer in enumerate(self.attention_layers)]
         self._set_recording(self.is_recording)
 
@@ -327,7 +328,7 @@ class FewKeysCache(Cache):
         self._check_whole()
         if self.fingerprint is None or (bounds := self.metadata.bounds) is None:
             raise ValueError("This cache is empty. Save it after a model has read into it.")
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for n, store in enumerate(self._stores()):
             tensors |= {f"{n}.{name}": x for name, x in store.in_use(bounds.stop).items()}
         for column, snapshot in self.snapshots.items():

@@ -1,5 +1,7 @@
 """One attention layer's share of a cache."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,8 @@ class CacheLayer(Store):
     # What transformers asks of a cache's layers.
     is_sliding = False
     supports_early_init = False
+
+    attention_hook: Callable[..., Tensor] | None = None  # calibration's stand-in for a dense layer's attention
 
     def __init__(self, config: FewKeysConfig, layer_idx: int, capacity: int | None = None, kept: bool = True) -> None:
         super().__init__(capacity, kept)

@@ -8,6 +8,8 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAtten
 class RecurrentLayer(LinearAttentionLayer):
     """The model updates it through transformers' own methods."""
 
+    record_past: bool
+
     @property
     def tensors(self) -> dict[str, Tensor]:
         kinds = {"conv": self.conv_states, "recurrent": self.recurrent_states}

@@ -6,8 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..conversion import convert, obstacle_to_conversion
-from ..conversion.config import converted_config
+from ..conversion import convert
 from ..data.files import read_texts
 from ..integrations.hub.output import Output
 from ..modeling.mechanisms import is_training_free
@@ -61,11 +60,9 @@ def _is_no_report(record: Any) -> bool:
 
 
 def _check(arguments: argparse.Namespace, checkpoint: Checkpoint) -> None:
-    if not checkpoint.is_stock:
+    if not checkpoint.is_dense:
         raise ValueError(f"{checkpoint.name} is a fewkeys model already. Convert its source, or use `fewkeys train`.")
-    if obstacle := obstacle_to_conversion(checkpoint.config):
-        raise ValueError(f"convert {obstacle}. `fewkeys generate` and attn_implementation= run most other models.")
-    converted_config(checkpoint.config, checkpoint.mechanism, checkpoint.fields)  # before any download or repository
+    checkpoint.sparse_config()  # refuses before any download or repository
     if arguments.data:
         return
     if not is_training_free(checkpoint.mechanism):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
+from ..configuration.stock import is_stock
 from ..data.tokens import check_vocabulary
 from ..evaluation.timing import Timing, time_generation
 from .loading import Checkpoint
@@ -37,8 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     checkpoint = Checkpoint(arguments)
     own_options = {"dense_prompt": True} if arguments.dense_prompt else {}
-    if own_options and checkpoint.is_stock and not checkpoint.converts:
-        raise ValueError("--dense-prompt needs a model that `fewkeys convert` takes. Leave it out.")
     tokenizer = checkpoint.tokenizer()
     options = _sampling(arguments.temperature)
     prompt, extent = _prompt_tokens(arguments, tokenizer, checkpoint)
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     timings = {checkpoint.mechanism: ours}
     del model  # so that only one model has to fit
 
-    if checkpoint.is_stock and not arguments.no_compare:
+    if checkpoint.is_dense and not arguments.no_compare:
         note("\nTiming stock attention on the same prompt.")
         model = checkpoint.stock_model()
         timings[f"stock {model.config._attn_implementation}"] = time_generation(
@@ -73,7 +72,7 @@ def _prompt_tokens(
     """The tokens (1, T) to read, and words for how much of the prompt they are."""
     limit, reason = arguments.max_prompt_tokens, "--max-prompt-tokens"
     may_cut, keep = bool(limit or arguments.keep), arguments.keep or "first"
-    if positions := checkpoint.positions():
+    if positions := getattr((config := checkpoint.sparse_config()).get_text_config(), "max_position_embeddings", None):
         room = positions - arguments.max_new_tokens
         fit = f"the model has {positions:,} positions, and --max-new-tokens takes {arguments.max_new_tokens:,}"
         if room < (limit or 1):
@@ -86,7 +85,9 @@ def _prompt_tokens(
     is_cut = prompt.n_tokens > len(prompt.tokens)
     total = f"{'about ' * prompt.is_estimate}{prompt.n_tokens:,} tokens"
     if is_cut and not may_cut:
-        longer = " --set max_position_embeddings=N raises the model's limit." * checkpoint.converts
+        longer = " --set max_position_embeddings=N raises the model's limit." * (
+            checkpoint.is_dense and not is_stock(config)
+        )
         raise ValueError(
             f"The prompt has {total}, but only {limit:,} fit: {reason}. Shorten it, or have it cut with --keep first, "
             f"--keep last or --max-prompt-tokens N.{longer}"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from ..modeling.mechanisms import mechanism_of
+
 
 def note(text: str) -> None:
     """Standard output carries the result alone."""
@@ -12,6 +14,6 @@ def note(text: str) -> None:
 
 
 def say_saved(model: PreTrainedModel, folder: Path, commit_url: str | None) -> None:
-    note(f"Saved a {model.config.mechanism} model in {folder} ({str(model.dtype).removeprefix('torch.')}).")
+    note(f"Saved a {mechanism_of(model.config)} model in {folder} ({str(model.dtype).removeprefix('torch.')}).")
     if commit_url:
         note(f"Pushed it: {commit_url}")

@@ -26,6 +26,7 @@ class FewKeysConfig(PreTrainedConfig):
     mechanism: ClassVar[str]  # its attn_implementation name
     cache_fields: ClassVar[tuple[str, ...]] = ()  # those of the mechanism's fields that shape its cache
     module_fields: ClassVar[tuple[str, ...]] = ()  # those that are read once, when its modules are built
+    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # where a new model's would not suit pretrained weights
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "aux_loss", "head_load"]
 
     vocab_size: int = 32000
@@ -85,7 +86,7 @@ class FewKeysConfig(PreTrainedConfig):
         if not kwargs.get("return_unused_kwargs"):  # otherwise the model's constructor refuses them
             cls._refuse_misspelt(kwargs)
         # 0.3.0 saved such keys along with the rest, and its checkpoints must open.
-        if stray := [name for name in config_dict if looks_like_a_setting(name, cls)]:
+        if stray := [name for name in config_dict if looks_like_a_setting(name, cls)]:  # type: ignore[arg-type]
             logging.get_logger("transformers").warning(
                 f"config.json holds {', '.join(stray)}, which {cls.mechanism} does not have and has never read."
             )
@@ -99,6 +100,15 @@ class FewKeysConfig(PreTrainedConfig):
     def fewkeys(self, budget: Mapping[str, Any] | None) -> None:
         self.refuse_unknown(budget or {})
         self.update(dict(budget or {}))
+
+    @classmethod
+    def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """For pretrained weights. `backbone` has the source's fields, and its own windows as `dense_windows`."""
+        cls.refuse_unknown(overrides)
+        fields = {**backbone, **cls.pretrained_defaults, **overrides}
+        if not hasattr(cls, "dense_windows") and fields.pop("dense_windows", None):
+            raise ValueError(f"{cls.mechanism} has no place for the source's sliding layers. Convert another model.")
+        return cls(**fields)
 
     def check_fields(self) -> None:
         """Raises ValueError for the first bad field. Models call it again, since fields can be set later."""
@@ -167,7 +177,7 @@ class FewKeysConfig(PreTrainedConfig):
 
     @classmethod
     def _refuse_misspelt(cls, names: Iterable[str]) -> None:
-        cls.refuse_unknown([name for name in names if looks_like_a_setting(name, cls)])
+        cls.refuse_unknown([name for name in names if looks_like_a_setting(name, cls)])  # type: ignore[arg-type]
 
     def refuse(self, name: str, valid: str) -> None:
         raise ValueError(f"{name} must be {valid}, but is {getattr(self, name)!r}.")
@@ -207,15 +217,9 @@ class FewKeysConfig(PreTrainedConfig):
 class TrainingFreeConfig(FewKeysConfig):
     """A mechanism that pretrained weights can use as they are, so it runs on stock models too."""
 
-    pretrained_defaults: ClassVar[dict[str, Any]] = {}  # where a new model's defaults would not suit such weights
     budget_fields: ClassVar[tuple[str, ...]] = ()  # those that need no new weights, which `config.fewkeys` takes
 
     dense_windows: list[int | None] | None = None
-
-    @classmethod
-    def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
-        cls.refuse_unknown(overrides)
-        return cls(**{**backbone, **cls.pretrained_defaults, **overrides})
 
     def check_fields(self) -> None:
         super().check_fields()

@@ -1,4 +1,6 @@
 import itertools
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from .base import FewKeysConfig, is_count
 
@@ -10,12 +12,18 @@ class GrowingMemoryConfig(FewKeysConfig):
     mechanism = "growing_memory"
     cache_fields = ("kv_share_group", "use_memory", "sliding_window", "n_sink")
     module_fields = ("kv_share_group", "use_memory")
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"kv_share_group": 1, "normalize_kv_input": True}
 
     kv_share_group: int | list[int] = 2
     use_memory: bool = True
     sliding_window: int | list[int | None] | None = None
     n_sink: int = 0
     normalize_kv_input: bool = False
+
+    @classmethod
+    def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        windows = {"sliding_window": backbone["dense_windows"], "dense_windows": None}
+        return super().for_pretrained({**backbone, **windows}, overrides)
 
     def check_fields(self) -> None:
         super().check_fields()

@@ -1,6 +1,10 @@
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
 
 from .base import FewKeysConfig
+
+_PRETRAINED_WINDOW = 1024
 
 
 class MoSRAHConfig(FewKeysConfig):
@@ -27,6 +31,26 @@ class MoSRAHConfig(FewKeysConfig):
         if self.mosrah_rope_parameters is None:
             self.mosrah_rope_parameters = {"rope_type": "default", "rope_theta": 10000.0}
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        n_heads = overrides.get("num_selected_heads", max(backbone["num_key_value_heads"] // 2, 2))
+        defaults = {
+            "num_mosrah_heads": n_heads,
+            "num_selected_heads": n_heads,
+            "window_size": min(-(-backbone["max_position_embeddings"] // 8), _PRETRAINED_WINDOW),
+            "n_sink": 4,
+            "mosrah_rope_parameters": copy.deepcopy(overrides.get("rope_parameters") or backbone["rope_parameters"]),
+            "dense_windows": None,
+        }
+        config, sizes = super().for_pretrained({**backbone, **defaults}, overrides), []
+        # No layer sees further than it did. Routed heads rotate, so they cannot stand in for a layer without RoPE.
+        for n, limit in enumerate(backbone["dense_windows"] or [None] * config.num_hidden_layers):
+            keeps_all = config.at_layer("no_rope_layers", n) == 0 and isinstance(config.window_size, int)
+            size = config.max_position_embeddings if keeps_all else config.at_layer("window_size", n)
+            sizes.append(min(size, limit or size))
+        config.window_size = sizes if len(set(sizes)) > 1 else sizes[0]
+        return config
 
     def check_fields(self) -> None:
         super().check_fields()

@@ -4,6 +4,7 @@ import difflib
 import functools
 import re
 from dataclasses import fields
+from typing import Any
 
 # A key with one of these words can hardly be about anything but the attention or the model's shape.
 _OUR_WORDS = re.compile(
@@ -14,7 +15,7 @@ _TRANSFORMERS_OWN = {"pruned_heads", "per_layer_config", "top_k", "rope_theta", 
 
 
 @functools.cache
-def looks_like_a_setting(name: str, config_class: type) -> bool:
+def looks_like_a_setting(name: str, config_class: Any) -> bool:
     """Whether `name`, which the class does not have, was probably meant as one of its fields."""
     if name.startswith("_") or name in _TRANSFORMERS_OWN or hasattr(config_class, name):
         return False

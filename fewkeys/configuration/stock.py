@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.utils import logging
 
-from .base import FewKeysConfig, TrainingFreeConfig
+from .base import FORMAT_VERSION, FewKeysConfig, TrainingFreeConfig
 
 _FULL = {"full_attention", "attention", "hybrid"}
 _SLIDING = {"sliding_attention", "hybrid_sliding"}
@@ -30,6 +30,19 @@ BUDGET = property(
     lambda config: _decoder_fields(config).get("fewkeys"),
     lambda config, budget: _decoder_fields(config).update(fewkeys=budget),
 )
+
+
+def mark_converted(config: PreTrainedConfig, mechanism: str) -> None:
+    """Makes the mechanism part of the model, as it is of our own classes, and no longer a choice at load."""
+    _decoder_fields(config)["fewkeys_conversion"] = {"mechanism": mechanism, "format_version": FORMAT_VERSION}
+
+
+def converted_mechanism(config: PreTrainedConfig) -> str | None:
+    """The mechanism that a stock architecture was converted to, if any."""
+    mark = vars(vars(config).get("text_config") or config).get("fewkeys_conversion")
+    if mark and mark["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"This checkpoint has format {mark['format_version']}. Upgrade fewkeys to open it.")
+    return mark and mark["mechanism"]
 
 
 def effective_window(window: int | None, config: PreTrainedConfig) -> int | None:
@@ -76,7 +89,7 @@ def stock_budget(config_class: type[TrainingFreeConfig], source: PreTrainedConfi
         )
     budget = copy.deepcopy(budget)
     for config in (source, decoder):
-        for name in _added_settings(config_class, type(config), tuple(vars(config))):
+        for name in _added_settings(config_class, type(config), tuple(vars(config))):  # type: ignore[arg-type]
             if name not in allowed:
                 raise ValueError(
                     f"config.{name} is no setting of {config_class.mechanism} on a stock model, which takes "
@@ -87,8 +100,14 @@ def stock_budget(config_class: type[TrainingFreeConfig], source: PreTrainedConfi
     return budget
 
 
+def frozen_budget(config_class: type[TrainingFreeConfig], source: PreTrainedConfig) -> dict[str, Any]:
+    """With every field spelt out, so that a checkpoint does not depend on a later release's defaults."""
+    settings = mechanism_config(config_class, source)
+    return {name: copy.copy(getattr(settings, name)) for name in config_class.budget_fields}
+
+
 @functools.lru_cache(64)
-def _added_settings(config_class: type[TrainingFreeConfig], family: type, names: tuple[str, ...]) -> list[str]:
+def _added_settings(config_class: Any, family: Any, names: tuple[str, ...]) -> list[str]:
     """The names that the family does not declare, and that are or resemble a mechanism's."""
     ours = {name for cls in TrainingFreeConfig.__subclasses__() for name in cls.budget_fields if name.count("_") > 1}
     ours |= {"sparse_topk", "attention_backend", *config_class.__annotations__, *config_class.budget_fields}

@@ -1,7 +1,6 @@
-"""Turns a pretrained model into one of ours."""
+"""Gives a pretrained model one of the mechanisms."""
 
 from .api import convert
-from .config import obstacle_to_conversion
 from .report import ConversionReport, PoorFitError
 
-__all__ = ["ConversionReport", "PoorFitError", "convert", "obstacle_to_conversion"]
+__all__ = ["ConversionReport", "PoorFitError", "convert"]

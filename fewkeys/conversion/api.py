@@ -4,22 +4,19 @@ import os
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..configuration.base import FewKeysConfig, is_count
+from ..configuration.base import is_count
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..integrations.hub.card import source_metadata
-from ..modeling.causal_lm import FewKeysForCausalLM
-from ..modeling.mechanisms import MECHANISMS, is_training_free
+from ..modeling.mechanisms import is_training_free, model_class_of, settings_of
 from ..utils.devices import checked_device, cpu_by_default, is_slow
-from ..utils.loading import config_of, load_whole, tokenizer_for
-from .calibration import check_calibration
-from .config import converted_config, dense_config, obstacle_to_conversion
+from ..utils.loading import config_of, load_whole, max_positions, tokenizer_for
+from .config import converted_config, dense_config
 from .fitting import FEWEST_PASSAGES, RECIPES, fit, n_held_out
-from .growing_memory import count_borrowers
+from .growing_memory import count_sharing_layers
 from .job import Job, Recipe
-from .mosrah import narrowest_window
 from .weights import with_weights
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -38,28 +35,27 @@ def convert(
     steps: int | None = None,
     cache_saving: float | None = None,
     **fields: Any,
-) -> FewKeysForCausalLM:
+) -> PreTrainedModel:
     """A copy of `source` (a Hub id, a folder or a model) that attends by `mechanism`.
+
+    Llama-like models become one of our classes, and other families keep their own.
 
     Further keywords are config fields. `dtype`, `device` and `tokenizer` default to the source's.
 
     With `data`, the model is fitted on passages of `length` tokens, with `steps` steps of distillation, and gets a
-    `conversion_report`, which prints as one line. `cache_saving` is the share of layers that borrow their keys and
-    values under growing_memory, 0.25 by default.
+    `conversion_report`, which prints as one line. `cache_saving` is the share of KV-sharing layers
+    under growing_memory, 0.25 by default.
     """
     _check_options(mechanism, data, dtype, length, steps, cache_saving)
     chosen = None if device is None else checked_device(device)
     given: Any = source if isinstance(source, torch.nn.Module) else None
     source_config = config_of(source)
-    if obstacle := obstacle_to_conversion(source_config):
-        stock = mechanism if is_training_free(mechanism) else "nsa"
-        raise ValueError(f'convert {obstacle}. Load a stock model with attn_implementation="{stock}" instead.')
     config = converted_config(source_config, mechanism, fields)
     if data is not None:
         recipe = RECIPES[mechanism]
         steps = recipe.steps if steps is None else steps
         shares = mechanism == "growing_memory"
-        n_borrowers = count_borrowers(config, cache_saving, "kv_share_group" in fields) if shares else 0
+        n_sharing = count_sharing_layers(config, cache_saving, "kv_share_group" in fields) if shares else 0
         length = _fitting_length(config, recipe, length)
         count = max(n_held_out(length) + recipe.n_passages(length, steps), FEWEST_PASSAGES)
         tokens = passages(data, tokenizer_for(tokenizer, source_config.name_or_path), length, count, FEWEST_PASSAGES)
@@ -70,33 +66,36 @@ def convert(
     wanted, place, name = wanted or loaded.dtype, chosen or loaded.device, loaded.config.name_or_path
     metadata = source_metadata(name)
     unfit = wanted == torch.float16 or is_slow(wanted, place)  # gradients would vanish in float16
-    working = torch.float32 if data is not None and unfit else wanted
+    is_quantized = getattr(loaded, "is_quantized", False)
+    working = torch.float32 if data is not None and unfit and not is_quantized else wanted
 
-    def filled(config: FewKeysConfig, origin: PreTrainedModel, copy_weights: bool) -> FewKeysForCausalLM:
+    def filled(config: PreTrainedConfig, origin: PreTrainedModel, copy_weights: bool) -> PreTrainedModel:
         config.dtype, config.name_or_path = working, name
         config.card_metadata = metadata | (config.card_metadata or {})
         return with_weights(config, origin, place, copy_weights)
 
-    def build(**found: Any) -> FewKeysForCausalLM:
-        # Calibration changes no weight, so it can share the teacher's, unless those may be the caller's.
-        must_copy = not is_training_free(mechanism) or given is not None
-        return filled(converted_config(source_config, mechanism, fields | found), teacher, must_copy)
+    # Calibration changes no weight, so it can share the teacher's, unless those may be the caller's.
+    def build(copy_weights: bool = not is_training_free(mechanism) or given is not None, **found: Any) -> Any:
+        return filled(converted_config(source_config, mechanism, fields | found), teacher, copy_weights)
 
     with torch.random.fork_rng(devices=[]), torch.no_grad(), cpu_by_default():
         if data is None:
             return filled(config, loaded, copy_weights=given is not None)
         torch.default_generator.manual_seed(0)
-        teacher = filled(dense_config(source_config, fields), loaded, copy_weights=False).requires_grad_(False)
+        teacher = filled(dense_config(source_config, config, fields), loaded, copy_weights=False).requires_grad_(False)
         assert steps is not None
         with torch.autocast(teacher.device.type, enabled=False):
-            return fit(recipe, Job(teacher, build, tokens.cpu(), steps, n_borrowers), wanted)
+            return fit(recipe, Job(teacher, build, tokens.cpu(), steps, n_sharing), wanted)
 
 
 def _check_options(
     mechanism: str, data: object, dtype: object, length: int | None, steps: int | None, cache_saving: float | None
 ) -> None:
-    if mechanism not in MECHANISMS:
-        raise ValueError(f"mechanism must be one of {', '.join(MECHANISMS)}, but is {mechanism!r}.")
+    model_class_of(mechanism)
+    if mechanism not in RECIPES and not is_training_free(mechanism):
+        raise ValueError(f"{mechanism} has new weights and no recipe that fits them. Train it from scratch.")
+    if mechanism not in RECIPES and data is not None:
+        raise ValueError(f"{mechanism} has nothing to fit or calibrate. Leave out the data.")
     if data is None and not is_training_free(mechanism):
         raise ValueError(
             f"{mechanism} has weights that must be fitted to text. Pass data (--data on the command line), or "
@@ -115,16 +114,10 @@ def _check_options(
         raise ValueError(f"cache_saving belongs to growing_memory, not to {mechanism}. Leave it out.")
 
 
-def _fitting_length(config: FewKeysConfig, recipe: Recipe, length: int | None) -> int:
-    longest = config.max_position_embeddings
-    length = length or min(max(recipe.length(config), 16), longest)
+def _fitting_length(config: PreTrainedConfig, recipe: Recipe, length: int | None) -> int:
+    settings, longest = settings_of(config), max_positions(config)
+    length = length or min(max(recipe.length(settings), 16), longest)
     if length > longest:
         raise ValueError(f"length must be at most the source's max_position_embeddings ({longest}), but is {length}.")
-    if is_training_free(config.mechanism):
-        check_calibration(config, length)
-    if config.mechanism == "mosrah" and length <= (seen := narrowest_window(config) + config.n_sink):
-        raise ValueError(
-            f"The window and sinks ({seen}) cover passages of {length} tokens, which would teach the routed heads "
-            "nothing. Choose a greater length or a smaller window_size."
-        )
+    recipe.check(settings, length)
     return length

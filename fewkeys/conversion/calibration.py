@@ -1,8 +1,8 @@
 """Moves nsa's or memory_sparse's budget to the layers that need it, and chooses which layers are Full.
 
-Starving one layer shows how far each token's prediction depends on it. A setting is taken to do the same harm in
-proportion to the error that it leaves in the layer's output, and that error costs only one attention call to measure.
-That is an estimate, so the result stays only if the whole model then predicts new endings more like its source.
+Cutting one layer's budget to almost nothing shows how far each token's prediction depends on that layer. Any other
+setting is taken to cost in proportion to the error that it leaves in the layer's output, which one attention call
+measures. That is an estimate, so the result stays only if the whole model then predicts more like its source.
 """
 
 import copy
@@ -13,39 +13,40 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..configuration.nsa import FORCED_BLOCKS
-from ..modeling.causal_lm import FewKeysForCausalLM
+from ..modeling.mechanisms import settings_of
 from ..utils.distillation import token_divergences
 from ..utils.progress import progress
 from .allocation import Choice, cheapest
-from .ending import Ending
 from .job import Job, Recipe
+from .sensitivity import SensitivityProbe, last_logits
 
 _BUDGET_FIELDS = {
     "nsa": ("sliding_window_size", "nsa_select_topk"),
     "memory_sparse": ("recent_window_size", "sparse_topk"),
 }
 _UNITS = 4  # in the average layer's budget
-_PRICES = (1, 2, 3, 4, 6, 8, 12, 16)
-_STARVED = 0.25  # units
-_LENGTH, _N_PASSAGES, _ENDING = 8192, 6, 384
+_COSTS = (1, 2, 3, 4, 6, 8, 12, 16)
+_ABLATED = 0.25  # units
+_LENGTH, _N_PASSAGES, _N_QUERIES = 8192, 6, 384
 _N_TRIALS = 3  # passages on which the result must beat the even budget
-_SPAN, _N_SPANS = 6, 6  # of noise that the ending repeats
+_SPAN, _N_SPANS = 6, 6  # of noise that the last tokens repeat
 
 
 class _Setting(NamedTuple):
-    price: int
+    cost: int
     config: Any  # with one budget for all layers
 
 
-def check_calibration(config: Any, length: int) -> None:
+def _check(config: Any, length: int) -> None:
     if not config.sparse_layers:
         raise ValueError("Every layer of this model keeps its own window, so there is nothing to calibrate.")
     for name in _BUDGET_FIELDS[config.mechanism]:
         if not isinstance(getattr(config, name), int):
             raise ValueError(f"Calibration chooses {name} for each layer. Give one value, as the average, or no data.")
-    if (budget := _keys(config)) >= length - _ending(length):
+    if (budget := _keys(config)) >= length - _n_queries(length):
         raise ValueError(
             f"A budget of {budget:,} keys all but covers passages of {length:,} tokens, so there is nothing to "
             "calibrate. Choose a greater length or a smaller budget, or leave out the data."
@@ -57,8 +58,8 @@ def _keys(config: Any) -> int:
     return window + picks * getattr(config, "select_block_size", 1)
 
 
-def _ending(length: int) -> int:
-    return min(_ENDING, length // 4)
+def _n_queries(length: int) -> int:
+    return min(_N_QUERIES, length // 4)
 
 
 def _scaled(config: Any, units: float, window_share: float | None = None) -> Any:
@@ -75,18 +76,18 @@ def _scaled(config: Any, units: float, window_share: float | None = None) -> Any
 
 
 def _settings(config: Any, length: int) -> list[_Setting]:
-    """Up to the first price that covers the passage. The config's own setting is among them."""
+    """Up to the first cost that covers the passage. The config's own setting is among them."""
     settings = []
-    for price in _PRICES:
-        scaled = [_scaled(config, price, share) for share in (None, 0.5)]
-        settings += [_Setting(price, x) for x in scaled if _keys(x) * _UNITS <= _keys(config) * price]
-        if price >= _UNITS and _keys(scaled[0]) >= length:
+    for cost in _COSTS:
+        scaled = [_scaled(config, cost, share) for share in (None, 0.5)]
+        settings += [_Setting(cost, x) for x in scaled if _keys(x) * _UNITS <= _keys(config) * cost]
+        if cost >= _UNITS and _keys(scaled[0]) >= length:
             break
     return settings
 
 
-def _runs(config: Any) -> tuple[list[range], int]:
-    """The longest run that each sparse layer may pick keys for, and how many of them may pick."""
+def _groups(config: Any) -> tuple[list[range], int]:
+    """The longest group of layers that each sparse layer may pick keys for, and how many of them may pick."""
     layers = config.sparse_layers
     if config.mechanism == "nsa":
         return [range(n, n + 1) for n in range(len(layers))], len(layers)
@@ -97,9 +98,9 @@ def _runs(config: Any) -> tuple[list[range], int]:
     return [range(n, min(n + reach, len(layers))) for n in range(len(layers))], len(full)
 
 
-def _with_recall(passage: Tensor, n_ending: int, n_tokens: int) -> Tensor:
-    """Makes the ending repeat noise from far back. Prose alone hardly uses the heads that retrieve."""
-    tokens, n_spans = passage.clone(), min(_N_SPANS, n_ending // (2 * _SPAN))
+def _with_recall(passage: Tensor, n_queries: int, n_tokens: int) -> Tensor:
+    """Makes the last tokens repeat noise from far back. Prose alone hardly uses the heads that retrieve."""
+    tokens, n_spans = passage.clone(), min(_N_SPANS, n_queries // (2 * _SPAN))
     early = tokens[1 : 1 + len(tokens) // 2 // _SPAN * _SPAN].view(-1, _SPAN)
     places, noise = torch.randperm(len(early))[:n_spans], torch.randint(n_tokens, (n_spans, _SPAN))
     early[places] = noise
@@ -107,32 +108,33 @@ def _with_recall(passage: Tensor, n_ending: int, n_tokens: int) -> Tensor:
     return tokens
 
 
-def _harms(ending: Ending, settings: list[_Setting], runs: list[range]) -> Iterator[tuple[tuple[int, ...], float]]:
-    """By first layer, stop and setting: the harm to each run of sparse layers, and to each start of a run."""
-    config = ending.model.config
-    layers, starved, weights = config.sparse_layers, _scaled(config, _STARVED), []
+def _losses(
+    probe: SensitivityProbe, config: Any, settings: list[_Setting], groups: list[range]
+) -> Iterator[tuple[tuple[int, ...], float]]:
+    """By first layer, stop and setting: the estimated divergence from each group of layers, and from its prefixes."""
+    layers, ablated, sensitivities = config.sparse_layers, _scaled(config, _ABLATED), []
     for layer in layers:
-        (heads,) = ending.sparse(starved, [layer])
-        error = ending.error(layer, heads)
-        # Where starving hardly moves a token's output, its divergence is rounding and says nothing.
-        weights.append(ending.divergence(layer, heads) / (error + 0.1 * error.mean()).clamp(min=1e-30))
-    for run, (n, setting) in itertools.product(runs, enumerate(settings)):
-        harm = 0.0
-        for place, heads in zip(run, ending.sparse(setting.config, [layers[x] for x in run]), strict=True):
-            harm += float((weights[place] * ending.error(layers[place], heads)).sum())
-            yield (run.start, place + 1, n), harm
+        (out,) = probe.sparse(ablated, [layer])
+        error = probe.error(layer, out)
+        # Where a token's output hardly moves, its divergence is rounding and says nothing.
+        sensitivities.append(probe.divergence(layer, out) / (error + 0.1 * error.mean()).clamp(min=1e-30))
+    for group, (n, setting) in itertools.product(groups, enumerate(settings)):
+        loss = 0.0
+        for place, out in zip(group, probe.sparse(setting.config, [layers[x] for x in group]), strict=True):
+            loss += float((sensitivities[place] * probe.error(layers[place], out)).sum())
+            yield (group.start, place + 1, n), loss
 
 
-def _search(model: FewKeysForCausalLM, passages: Tensor) -> dict[str, Any]:
-    """The config fields with the least estimated harm."""
-    config, length = model.config, passages.shape[1]
-    layers, settings, (runs, n_runs) = config.sparse_layers, _settings(config, length), _runs(config)
-    harms: Counter[tuple[int, ...]] = Counter()
-    for passage in progress(passages, "Calibrating"):
-        ending = Ending(model, _with_recall(passage, _ending(length), config.vocab_size), _ending(length))
-        harms.update(dict(_harms(ending, settings, runs)))
-    choices = [Choice(a, b, n, settings[n].price * (b - a), harm) for (a, b, n), harm in harms.items()]
-    chosen = cheapest(choices, len(layers), n_runs, _UNITS * len(layers))
+def _search(config: Any, job: Job) -> dict[str, Any]:
+    """The config fields with the least estimated divergence."""
+    length, n_queries = job.passages.shape[1], _n_queries(job.passages.shape[1])
+    layers, settings, (groups, n_groups) = config.sparse_layers, _settings(config, length), _groups(config)
+    losses: Counter[tuple[int, ...]] = Counter()
+    for passage in progress(job.passages[:_N_PASSAGES], "Calibrating"):
+        probe = SensitivityProbe(job.teacher, _with_recall(passage, n_queries, job.vocab_size), n_queries)
+        losses.update(dict(_losses(probe, config, settings, groups)))
+    choices = [Choice(a, b, n, settings[n].cost * (b - a), loss) for (a, b, n), loss in losses.items()]
+    chosen = cheapest(choices, len(layers), n_groups, _UNITS * len(layers))
 
     by_layer = {layers[n]: settings[x.setting].config for x in chosen for n in range(x.first, x.stop)}
     every_layer = range(config.num_hidden_layers)
@@ -146,34 +148,38 @@ def _search(model: FewKeysForCausalLM, passages: Tensor) -> dict[str, Any]:
 
 
 def _trial(passage: Tensor, n_tokens: int) -> Tensor:
-    """The passage with an ending that the search never predicted. The old one moves to just after the first token."""
-    n_ending = _ending(len(passage))
-    return _with_recall(torch.cat([passage[:1], passage[1:].roll(n_ending)]), n_ending, n_tokens)
+    """The passage with last tokens that the search never predicted. The old ones move to just after the first."""
+    n_queries = _n_queries(len(passage))
+    return _with_recall(torch.cat([passage[:1], passage[1:].roll(n_queries)]), n_queries, n_tokens)
 
 
-def _predictions(model: FewKeysForCausalLM, tokens: Tensor) -> Tensor:
-    return model(tokens[None].to(model.device), use_cache=False, logits_to_keep=_ending(len(tokens))).logits[0]
+def _predictions(model: PreTrainedModel, tokens: Tensor) -> Tensor:
+    return last_logits(model, tokens, _n_queries(len(tokens)), use_cache=False)
 
 
-def _divergences(model: FewKeysForCausalLM, job: Job, budgets: list[dict[str, Any]]) -> list[float]:
+def _set_budget(model: PreTrainedModel, fields: dict[str, Any]) -> None:
+    model.config.fewkeys = (model.config.fewkeys or {}) | fields
+
+
+def _divergences(model: PreTrainedModel, job: Job, budgets: list[dict[str, Any]]) -> list[float]:
     """Under each budget, the whole model's mean KL divergence from its source. The model keeps the last budget."""
     passages, totals = job.passages[:_N_TRIALS], [0.0] * len(budgets)
     for passage in progress(passages, "Checking the calibration"):
-        tokens = _trial(passage, model.config.vocab_size)
+        tokens = _trial(passage, job.vocab_size)
         wanted = _predictions(job.teacher, tokens)
         for n, budget in enumerate(budgets):
-            model.config.update(budget)  # it shapes no weight
-            model.config.check_fields()
+            _set_budget(model, budget)
             totals[n] += float(token_divergences(_predictions(model, tokens), wanted).mean())
     return [total / len(passages) for total in totals]
 
 
-def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
-    found = _search(model, job.passages[:_N_PASSAGES])
-    even = {name: getattr(model.config, name) for name in found}
+def _calibrated(model: PreTrainedModel, job: Job) -> PreTrainedModel:
+    config = settings_of(model.config)
+    found = _search(config, job)
+    even = {name: getattr(config, name) for name in found}
     before, after = _divergences(model, job, [even, found])
     if not after <= before:
-        model.config.update(even)
+        _set_budget(model, even)
         job.notes.append(
             "Calibration did harm and was undone: the budget is the same as without data. Its KL divergence "
             f"from the source is {before:.3g}, and would have been {after:.3g}."
@@ -181,4 +187,4 @@ def _calibrated(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
     return model
 
 
-RECIPE = Recipe(lambda _: _LENGTH, 0, lambda *_: _N_PASSAGES, lambda job: job.build(), _calibrated)
+RECIPE = Recipe(lambda _: _LENGTH, 0, lambda *_: _N_PASSAGES, lambda job: job.build(), _calibrated, _check)

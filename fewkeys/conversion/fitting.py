@@ -4,10 +4,11 @@ import dataclasses
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from ..data.passages import spread
-from ..modeling.causal_lm import FewKeysForCausalLM
+from ..utils.loading import cast_weights
 from . import calibration, growing_memory, mosrah
 from .job import Job, Recipe
 from .report import ConversionReport, PoorFitError, held_out_perplexity
@@ -35,14 +36,13 @@ def split(passages: Tensor) -> tuple[Tensor, Tensor]:
     return passages[~held][torch.randperm(len(passages) - count)], passages[held]
 
 
-def fit(recipe: Recipe, job: Job, dtype: torch.dtype) -> FewKeysForCausalLM:
+def fit(recipe: Recipe, job: Job, dtype: torch.dtype) -> PreTrainedModel:
     """`job` has all the passages. The result has `dtype`, which may be narrower than the one worked in."""
     kept, held_out = split(job.passages)
     job = dataclasses.replace(job, passages=kept)
     model = recipe.start(job).requires_grad_(False)
     source, before = held_out_perplexity(job.teacher, held_out), held_out_perplexity(model, held_out)
-    model = recipe.improve(model, job).to(dtype).requires_grad_(True)
-    model.config.dtype = dtype
+    model = cast_weights(recipe.improve(model, job), dtype).requires_grad_(True)
     after, (n_passages, length) = held_out_perplexity(model, held_out), held_out.shape
     model.conversion_report = report = ConversionReport(source, before, after, n_passages, length, " ".join(job.notes))
     if not report.after <= _WORST * report.source:

@@ -1,4 +1,4 @@
-"""Fits growing_memory: chooses the layers that borrow their keys and values, refits them, and distils."""
+"""Fits growing_memory: chooses the KV-sharing layers, refits them, and distils."""
 
 import copy
 import itertools
@@ -15,7 +15,7 @@ from ..utils.progress import progress
 from .distilling import distil, distil_layers
 from .job import Job, Recipe
 from .regression import Regression, token_weights
-from .stream import MOST_TOKENS, Stream, recorded
+from .stream import MOST_TOKENS, ResidualStream, recorded
 
 _SAVING = 0.25
 _TRIAL_LENGTH = 1024
@@ -23,14 +23,14 @@ _N_REGRESSED = 12  # passages for least squares
 _STEPS_PER_WHOLE_STEP = 4
 # Step sizes, as shares of each matrix's output: within a set, and then through the whole model.
 _OWNER = {"q_proj": 0.025, "k_proj": 0.025, "v_proj": 0.04, "o_proj": 0.04}
-_BORROWER = {"q_proj": 0.05, "o_proj": 0.08, "gate_proj": 0.012, "up_proj": 0.012, "down_proj": 0.012}
+_SHARING = {"q_proj": 0.05, "o_proj": 0.08, "gate_proj": 0.012, "up_proj": 0.012, "down_proj": 0.012}
 _WHOLE = {"v_proj": 0.004, "o_proj": 0.004, "memory_gate": 0.005, "memory_key_proj": 0.02}
-_WHOLE_BORROWER = _WHOLE | {"q_proj": 0.008, "o_proj": 0.015}
+_WHOLE_SHARING = _WHOLE | {"q_proj": 0.008, "o_proj": 0.015}
 
 
-def count_borrowers(config: FewKeysConfig, cache_saving: float | None, sets_given: bool) -> int:
+def count_sharing_layers(config: FewKeysConfig, cache_saving: float | None, sets_given: bool) -> int:
     """How many layers are to be chosen."""
-    able = _able_to_borrow(config)
+    able = _able_to_share(config)
     if sets_given:
         if cache_saving is not None:
             raise ValueError("cache_saving chooses the sets, and kv_share_group gives them. Pass only one.")
@@ -44,13 +44,13 @@ def count_borrowers(config: FewKeysConfig, cache_saving: float | None, sets_give
         raise ValueError(f"cache_saving must be a number between 0 and 1, but is {saving!r}.")
     if (count := math.ceil(saving * depth - 1e-9)) > len(able):
         raise ValueError(
-            f"cache_saving={saving} needs {count} of the {depth} layers to borrow, but only {len(able)} follow a layer "
-            "with their own window and RoPE. Lower it, or choose another mechanism."
+            f"cache_saving={saving} needs {count} of the {depth} layers to share keys and values, but only {len(able)} "
+            "follow a layer with their own window and RoPE. Lower it, or choose another mechanism."
         )
     return count
 
 
-def _able_to_borrow(config: FewKeysConfig) -> list[int]:
+def _able_to_share(config: FewKeysConfig) -> list[int]:
     kinds = [
         (config.at_layer("sliding_window", n), config.at_layer("no_rope_layers", n) == 0)
         for n in range(config.num_hidden_layers)
@@ -59,28 +59,29 @@ def _able_to_borrow(config: FewKeysConfig) -> list[int]:
 
 
 def _start(job: Job) -> FewKeysForCausalLM:
-    if not job.n_borrowers:
+    if not job.n_sharing:
         return job.build()
     depth = job.teacher.config.num_hidden_layers
-    return job.build(kv_share_group=cheapest_sets(borrowing_costs(job), job.n_borrowers, depth))
+    return job.build(kv_share_group=cheapest_sets(sharing_costs(job), job.n_sharing, depth))
 
 
-def borrowing_costs(job: Job) -> dict[int, float]:
-    """For each layer, the divergence from the teacher if it alone borrowed, after a quick fit on other passages."""
-    teacher, passages = job.teacher, job.passages[:, :_TRIAL_LENGTH]
+def sharing_costs(job: Job) -> dict[int, float]:
+    """For each layer, the divergence from the teacher if it alone shared its predecessor's keys, after a quick fit."""
+    teacher = job.build(copy_weights=False, use_memory=False)  # the source, with each layer's keys handed on
+    passages = job.passages[:, :_TRIAL_LENGTH]
     n_fitted = min(_N_REGRESSED, len(passages) - 1)
-    stream, tried = Stream(teacher, job.lessons(passages[: n_fitted + 2])), slice(n_fitted, None)
+    stream, tried = ResidualStream(teacher, job.samples(passages[: n_fitted + 2])), slice(n_fitted, None)
     wanted = stream.branch(tried).finish()
-    able, costs = _able_to_borrow(teacher.config), {}
+    able, costs = _able_to_share(teacher.config), {}
     for n, layer in enumerate(progress(teacher.model.layers, "Choosing the sets")):
         fitted, trial = stream.branch(slice(n_fitted)), stream.branch(tried)
         stream.attend()
         if n in able:
-            borrower = copy.deepcopy(layer.self_attn)
-            borrower.opens_set = False
-            _borrow_queries(borrower, layer, teacher.model.layers[n - 1])
-            _fit_output(borrower, fitted, stream.states)
-            trial.attend(borrower)
+            sharing = copy.deepcopy(layer)
+            sharing.self_attn.opens_set = False
+            _copy_queries(sharing, teacher.model.layers[n - 1])
+            _fit_output(sharing, fitted, stream.states)
+            trial.attend(sharing)
             trial.feed_forward()
             pairs = zip(trial.finish(), wanted, strict=True)
             costs[n] = sum(hidden_divergence(teacher, *pair) for pair in pairs)
@@ -88,51 +89,51 @@ def borrowing_costs(job: Job) -> dict[int, float]:
     return costs
 
 
-def cheapest_sets(costs: dict[int, float], n_borrowers: int, depth: int) -> list[int]:
-    """The sizes of the sets, by adding one borrower at a time. Keys from further back are taken to serve worse."""
+def cheapest_sets(costs: dict[int, float], n_sharing: int, depth: int) -> list[int]:
+    """The sizes of the sets, chosen greedily. Keys from further back are taken to serve worse."""
 
-    def sets(borrowers: set[int]) -> list[range]:
-        owners = [n for n in range(depth + 1) if n not in borrowers]
+    def sets(sharing: set[int]) -> list[range]:
+        owners = [n for n in range(depth + 1) if n not in sharing]
         return [range(first, stop) for first, stop in itertools.pairwise(owners)]
 
-    def cost(borrowers: set[int]) -> float:
-        return sum(costs[n] * math.sqrt(n - layers[0]) for layers in sets(borrowers) for n in layers[1:])
+    def cost(sharing: set[int]) -> float:
+        return sum(costs[n] * math.sqrt(n - layers[0]) for layers in sets(sharing) for n in layers[1:])
 
     chosen: set[int] = set()
-    for _ in range(n_borrowers):
+    for _ in range(n_sharing):
         chosen = min((chosen | {n} for n in costs if n not in chosen), key=cost)
     return [len(layers) for layers in sets(chosen)]
 
 
 def _fit_sets(model: FewKeysForCausalLM, job: Job) -> None:
     """Set by set, on the model's own states, so that each also makes up for what it can of the errors before it."""
-    lessons = job.lessons(job.passages[: _n_kept(job.passages.shape[1], job.steps)])
-    student, teacher = Stream(_without_memory(model), lessons), Stream(job.teacher, lessons)
+    samples = job.samples(job.passages[: _n_kept(job.passages.shape[1], job.steps)])
+    student, teacher = ResidualStream(_without_memory(model), samples), ResidualStream(job.teacher, samples)
     sets = model.config.layer_sets
     last = max((n for n, layers in enumerate(sets) if len(layers) > 1), default=-1)
     for layers in progress(sets[: last + 1], "Fitting the sets"):
         if len(layers) > 1:
-            _start_borrowers(student.branch(slice(_N_REGRESSED)), teacher.branch(slice(_N_REGRESSED)), len(layers))
+            _start_sharing(student.branch(slice(_N_REGRESSED)), teacher.branch(slice(_N_REGRESSED)), len(layers))
         teacher.advance(len(layers))
         if len(layers) > 1:
-            distil_layers(student, teacher.states, [_OWNER] + [_BORROWER] * len(layers[1:]), job.steps)
+            distil_layers(student, teacher.states, [_OWNER] + [_SHARING] * len(layers[1:]), job.steps)
         student.advance(len(layers))
 
 
-def _start_borrowers(student: Stream, teacher: Stream, n_layers: int) -> None:
+def _start_sharing(student: ResidualStream, teacher: ResidualStream, n_layers: int) -> None:
     owner = student.layer
     for stream in student, teacher:
         stream.advance()
     for _ in range(n_layers - 1):
         teacher.attend()
-        _borrow_queries(student.layer.self_attn, student.layer, owner)
-        _fit_output(student.layer.self_attn, student, teacher.states)
+        _copy_queries(student.layer, owner)
+        _fit_output(student.layer, student, teacher.states)
         teacher.feed_forward()
         student.advance()
 
 
 def _without_memory(model: FewKeysForCausalLM) -> FewKeysForCausalLM:
-    """On the same storage. The memory's gates are shut so far, and its slots would have to be kept for each lesson."""
+    """On the same storage. The memory's gates are still shut, and its entries would take room for each sample."""
     config = copy.copy(model.config)
     config.use_memory = False
     with torch.device("meta"):
@@ -141,8 +142,9 @@ def _without_memory(model: FewKeysForCausalLM) -> FewKeysForCausalLM:
     return plain.eval().requires_grad_(False)
 
 
-def _borrow_queries(attention: Any, layer: Any, owner: Any) -> None:
+def _copy_queries(layer: Any, owner: Any) -> None:
     """The owner's queries know its keys, which the layer's own do not. They get to read the layer's input."""
+    attention = layer.self_attn
     attention.q_proj.load_state_dict(owner.self_attn.q_proj.state_dict())
     if attention.q_norm is not None:
         attention.q_norm.load_state_dict(owner.self_attn.q_norm.state_dict())
@@ -151,21 +153,20 @@ def _borrow_queries(attention: Any, layer: Any, owner: Any) -> None:
     attention.o_proj.weight.zero_()
 
 
-def _fit_output(attention: Any, stream: Stream, wanted: list[Tensor]) -> None:
+def _fit_output(layer: Any, stream: ResidualStream, wanted: list[Tensor]) -> None:
     """Changes the output matrix so that the states come as close as they can to the wanted ones."""
-    regression = Regression()
-    for n, state in enumerate(stream.states):
-        with recorded(attention.o_proj) as calls:
-            stream.attention(n, attention)
-        ((heads, update),) = calls
-        regression.add(heads, wanted[n] - state - update, token_weights(wanted[n]))
-    attention.o_proj.weight.add_(regression.solve().T)
+    regression, o_proj = Regression(), layer.self_attn.o_proj
+    for n in range(len(stream)):
+        with recorded(o_proj) as calls:
+            state = stream.after_attention(n, layer)[0]
+        regression.add(calls[0][0], wanted[n] - state, token_weights(wanted[n]))
+    o_proj.weight.add_(regression.solve().T)
 
 
 def _improve(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
     _fit_sets(model, job)
-    borrowers = {n for layers in model.config.layer_sets for n in layers[1:]}
-    rates = [_WHOLE_BORROWER if n in borrowers else _WHOLE for n in range(model.config.num_hidden_layers)]
+    sharing = {n for layers in model.config.layer_sets for n in layers[1:]}
+    rates = [_WHOLE_SHARING if n in sharing else _WHOLE for n in range(model.config.num_hidden_layers)]
     distil(model, job, rates, job.steps // _STEPS_PER_WHOLE_STEP)
     return model
 

@@ -1,4 +1,4 @@
-"""Runs a model one layer at a time over many passages, so that a layer can be fitted before the next one runs."""
+"""Runs a model one layer at a time over many samples, so that a layer can be fitted before the next one runs."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modeling.attention import SharedIndices, Step
+from ..modeling.attention import SharedIndices
 from ..modeling.causal_lm import FewKeysForCausalLM
 from ..ops.layout import Layout
-from .lessons import Lesson
+from .samples import Sample
 
 MOST_TOKENS = 2**18  # whose states a fit holds at once, however many steps it takes
 
 
-class Stream:
-    """Each lesson's residual stream (1, T, d) as it enters layer `depth`, and what the layer before shared."""
+class ResidualStream:
+    """Each sample's hidden states (1, T, d) as they enter layer `depth`, and what the layer before shared."""
 
-    def __init__(self, model: FewKeysForCausalLM, lessons: Sequence[Lesson]) -> None:
+    def __init__(self, model: FewKeysForCausalLM, samples: Sequence[Sample]) -> None:
         self.model, self.depth = model, 0
-        self.states: list[Tensor] = [model.model.embed_tokens(lesson.tokens) for lesson in lessons]
-        self.shared: list[list[Any]] = [[] for _ in lessons]
-        self.rotations = [model.model.rope.at(lesson.positions, model.dtype) for lesson in lessons]
-        self.layout = Layout.without_past(torch.ones_like(lessons[0].tokens, dtype=torch.bool), None)
+        self.states: list[Tensor] = [model.model.embed_tokens(sample.tokens) for sample in samples]
+        self.shared: list[list[Any]] = [[] for _ in samples]
+        self.rotations = [model.model.rope.at(sample.positions, model.dtype) for sample in samples]
+        self.layout = Layout.without_past(torch.ones_like(samples[0].tokens, dtype=torch.bool), None)
 
     def __len__(self) -> int:
         return len(self.states)
@@ -33,34 +33,27 @@ class Stream:
     def layer(self) -> Any:
         return self.model.model.layers[self.depth]
 
-    def branch(self, lessons: slice) -> "Stream":
-        """A stream of some of the lessons that goes on by itself."""
+    def branch(self, samples: slice) -> "ResidualStream":
+        """A stream of some of the samples that goes on by itself."""
         branch = copy.copy(self)
-        branch.states, branch.shared = self.states[lessons], self.shared[lessons]
-        branch.rotations = self.rotations[lessons]
+        branch.states, branch.shared = self.states[samples], self.shared[samples]
+        branch.rotations = self.rotations[samples]
         return branch
 
-    def step(self, n: int) -> Step:
-        store = self.layer.cache_class(self.model.config, self.depth, kept=False)
-        return Step(self.model.config, self.depth, self.layout, store, SharedIndices(), rotation=self.rotations[n])
+    def after_attention(self, n: int, layer: Any = None) -> tuple[Any, ...]:
+        """Sample n's states after the attention of the next layer, or of `layer` in its place, then what it shares."""
+        context = {"layout": self.layout, "rotation": self.rotations[n], "indices": SharedIndices()}
+        return (layer or self.layer).attention_block(self.states[n], *self.shared[n], **context)
 
-    def normalized(self, n: int) -> Tensor:
-        return self.layer.input_layernorm(self.states[n])
-
-    def attention(self, n: int, module: nn.Module | None = None) -> tuple[Any, ...]:
-        """For lesson n, the output of the layer's attention or of a module in its place, then what it shares."""
-        return (module or self.layer.self_attn)(self.normalized(n), self.states[n], self.step(n), *self.shared[n])
-
-    def attend(self, module: nn.Module | None = None) -> None:
-        """Adds the attention's output to every state."""
+    def attend(self, layer: Any = None) -> None:
+        """Runs the first half of the layer."""
         for n in range(len(self)):
-            update, *self.shared[n] = self.attention(n, module)
-            self.states[n] = self.states[n] + update
+            self.states[n], *self.shared[n] = self.after_attention(n, layer)
 
     def feed_forward(self) -> None:
-        """Finishes the layer."""
+        """Runs its second half."""
         for n in range(len(self)):
-            self.states[n] = self.layer._feed_forward(self.states[n])
+            self.states[n] = self.layer.mlp_block(self.states[n])
         self.depth += 1
 
     def advance(self, n_layers: int = 1) -> None:

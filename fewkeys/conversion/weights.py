@@ -1,32 +1,69 @@
-"""Puts a pretrained model's weights into one of our classes."""
+"""Puts a pretrained model's weights into its conversion."""
+
+import copy
+import re
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from accelerate.hooks import remove_hook_from_module
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..configuration.base import FewKeysConfig
+from ..configuration.stock import converted_mechanism, mark_converted
 from ..modeling.causal_lm import FewKeysForCausalLM
 from ..modeling.mechanisms import MECHANISMS
-from ..utils.loading import inherited_generation_config
+from ..utils.loading import cast_weights, inherited_generation_config
+from .families import backbone_weights
+
+_PLAIN = "Pass a plain causal LM, with any adapters merged."
 
 
 def with_weights(
+    config: PreTrainedConfig, source: PreTrainedModel, device: torch.device, copy_weights: bool
+) -> PreTrainedModel:
+    """Unless they are to be copied, weights that have the right type and device already are shared with the source."""
+    if not source.can_generate():
+        raise ValueError(f"The source has no language-model head. {_PLAIN}")
+    for name, weight in source.named_parameters():
+        if weight.is_meta:
+            raise ValueError(f"The source's {name} is offloaded. Pass the model's id or folder instead.")
+    fill = _in_backbone if isinstance(config, FewKeysConfig) else _in_own_class
+    return fill(config, source, device, copy_weights).eval()
+
+
+def _in_own_class(
+    config: PreTrainedConfig, source: PreTrainedModel, device: torch.device, copy_weights: bool
+) -> PreTrainedModel:
+    if any(hasattr(module, "base_layer") for module in source.modules()):
+        raise ValueError(f"The source has an adapter. {_PLAIN}")
+    plain = [weight for weight in source.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()]
+    aliases = {id(x): nn.Parameter(x.detach().clone() if x.is_inference() else x.detach()) for x in plain}
+    model = copy.deepcopy(source, dict(aliases))
+    if vars(model).pop("hf_device_map", None):
+        remove_hook_from_module(model, recurse=True)
+    cast_weights(model, config.dtype)
+    if any(weight.device != device for weight in model.parameters()):
+        model.to(device)
+    for weight in plain:
+        if copy_weights and (alias := aliases[id(weight)]).data_ptr() == weight.data_ptr():
+            alias.data = alias.data.clone()
+    model.config.fewkeys, model.config.card_metadata = config.fewkeys, config.card_metadata
+    mark_converted(model.config, mechanism := str(converted_mechanism(config)))
+    model.set_attn_implementation(mechanism)
+    return model
+
+
+def _in_backbone(
     config: FewKeysConfig, source: PreTrainedModel, device: torch.device, copy_weights: bool
 ) -> FewKeysForCausalLM:
-    """Unless they are to be copied, weights that have the right type and device already are shared with the source."""
     with torch.device("meta"):
         model = MECHANISMS[config.mechanism](config)
     wanted = model.state_dict()
-    weights = _placed(source.state_dict(), config)
+    weights = _placed(backbone_weights(source, config.dtype), config)
     for name, weight in weights.items():
         if name not in wanted or wanted[name].shape != weight.shape:
-            raise ValueError(
-                f"The source's {name} has no place in the converted model. "
-                "Pass a plain causal LM, with any adapters merged."
-            )
-        if weight.is_meta:
-            raise ValueError(f"The source's {name} is offloaded. Pass the model's id or folder instead.")
-    if lacking := [name for name in wanted.keys() - weights.keys() if not _is_ours(name)]:
+            raise ValueError(f"The source's {name} has no place in the converted model. {_PLAIN}")
+    if lacking := [name for name in wanted.keys() - weights.keys() if not _is_new(name)]:
         raise ValueError(f"The source has no {min(lacking)}. Pass a whole causal LM.")
     tied = source.lm_head.weight is source.model.embed_tokens.weight
     config.tie_word_embeddings = config.tie_word_embeddings and tied
@@ -45,17 +82,18 @@ def with_weights(
             if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
                 model._init_weights(module.to_empty(device="cpu", recurse=False).to(config.dtype))
     model.generation_config = inherited_generation_config(source, config)
-    return model.to(device).eval()
+    return model.to(device)
 
 
 def _placed(weights: dict[str, Tensor], config: FewKeysConfig) -> dict[str, Tensor]:
     """The source's weights under our names, without those that the mechanism does away with."""
     if config.mechanism == "mosrah":
         return {name.replace(".self_attn.", ".self_attn.local."): weight for name, weight in weights.items()}
-    borrowers = [n for layers in getattr(config, "layer_sets", []) for n in layers[1:]]
-    unused = tuple(f"model.layers.{n}.self_attn.{part}_" for n in borrowers for part in "kv")
+    sharing = [n for layers in getattr(config, "layer_sets", []) for n in layers[1:]]
+    unused = tuple(f"model.layers.{n}.self_attn.{part}_" for n in sharing for part in "kv")
     return {name: weight for name, weight in weights.items() if not name.startswith(unused)}
 
 
-def _is_ours(name: str) -> bool:
-    return any(part in name for part in (".compress_proj.", ".memory_", ".router.", ".ensemble."))
+def _is_new(name: str) -> bool:
+    """Whether a mechanism adds this weight to a Llama's."""
+    return ".self_attn." in name and not re.search(r"\.[qkvo]_(proj|norm)\.(weight|bias)$", name)

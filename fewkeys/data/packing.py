@@ -1,5 +1,6 @@
 """A corpus as rows of one length, in which documents follow each other."""
 
+import itertools
 import zlib
 from typing import Any
 
@@ -23,24 +24,32 @@ _IGNORED = -100  # the label that torch's cross-entropy skips
 
 
 class PackedRows(torch.utils.data.Dataset):
-    """Every token once, read from a temporary file. A document that doesn't fit goes on in the next row."""
+    """Every token once, read from a temporary file. A document that doesn't fit goes on in the next row.
 
-    def __init__(self, texts: Dataset, tokenizer: PreTrainedTokenizerBase, length: int) -> None:
+    Without `packs`, each document starts a row, for a model that cannot keep two in one row apart.
+    """
+
+    def __init__(self, texts: Dataset, tokenizer: PreTrainedTokenizerBase, length: int, packs: bool = True) -> None:
         self.pieces, self.length = _tokenised(texts, tokenizer).with_format("arrow"), length
-        sizes, self.checksum = [np.zeros(1, np.int64)], 0
+        sizes, opens, self.checksum = [np.zeros(1, np.int64)], [np.zeros(0, bool)], 0
         for batch in self.pieces.iter(batch_size=1000):
             sizes.append(compute.list_value_length(batch["tokens"]).to_numpy())
+            opens.append(batch["opens"].to_numpy())
             self.checksum = zlib.crc32(compute.list_flatten(batch["tokens"]).to_numpy(), self.checksum)
         self.starts = np.cumsum(np.concatenate(sizes))  # of each piece, and then the total
         self.n_tokens = int(self.starts[-1])
+        edges = np.append([0] if packs else self.starts[:-1][np.concatenate(opens)], self.n_tokens)
+        # A last row of one token would have nothing to predict.
+        self.row_starts = np.concatenate([np.arange(a, b - 1, length) for a, b in itertools.pairwise(edges)])
+        self.row_stops = np.minimum(self.row_starts + length, edges[np.searchsorted(edges, self.row_starts, "right")])
 
     def __len__(self) -> int:
-        return -(-(self.n_tokens - 1) // self.length)  # a last row of one token would have nothing to predict
+        return len(self.row_starts)
 
     def __getitem__(self, row: int) -> dict[str, Tensor]:
         if not 0 <= row < len(self):
             raise IndexError(row)
-        start, stop = row * self.length, min((row + 1) * self.length, self.n_tokens)
+        start, stop = int(self.row_starts[row]), int(self.row_stops[row])
         first, last = int(np.searchsorted(self.starts, start, "right")) - 1, int(np.searchsorted(self.starts, stop))
         batch, places = self.pieces[first:last], self.starts[first:last] - start
         tokens = compute.list_flatten(batch["tokens"]).slice(-places[0], stop - start).to_numpy()

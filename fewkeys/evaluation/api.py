@@ -10,10 +10,9 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
-from ..conversion.config import saved_mechanism
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
-from ..modeling.mechanisms import MECHANISMS, is_training_free
+from ..modeling.mechanisms import MECHANISMS, is_converted, mechanism_of, saved_mechanism
 from ..utils.devices import checked_device, cpu_by_default
 from ..utils.loading import config_of, load_whole, tokenizer_for
 from ..utils.progress import progress
@@ -48,7 +47,7 @@ def evaluate(
     if isinstance(source, torch.nn.Module):
         _check_as_loaded(source, dtype, device)
     config = config_of(source)
-    is_dense = not hasattr(config, "mechanism")
+    is_dense = not is_converted(config)
     entries, own_fields, lengths = checked_request(config, models, lengths, fields)
     with cpu_by_default():
         probes = _probes(data, tokenizer_for(tokenizer, config.name_or_path), lengths, n_facts, seed, config)
@@ -63,7 +62,7 @@ def evaluate(
         with progress(None, name, total=n_runs) as bar:
             return measure(model, probes, bar.update)
 
-    first = "dense" if is_dense else config.mechanism
+    first = "dense" if is_dense else str(mechanism_of(config))
     reference = run(first, dense)
     if not reference.losses.isfinite().all():
         raise ValueError(f"The source's losses are not finite in {dense.dtype}. Load it in float32 or bfloat16.")
@@ -92,8 +91,8 @@ def checked_request(
     source: PreTrainedConfig, models: Sequence[Model], lengths: Sequence[int] | None, fields: Mapping[str, Any]
 ) -> tuple[dict[str, Model], dict[Any, dict[str, Any]], list[int]]:
     """The models by name, each mechanism's fields, and the lengths. It needs neither data nor weights."""
-    is_dense = not hasattr(source, "mechanism")
-    if is_dense and is_training_free(sparse := source.get_text_config()._attn_implementation):
+    is_dense = not is_converted(source)
+    if is_dense and (sparse := mechanism_of(source)):
         raise ValueError(f'The source must be dense, but attends by {sparse}. Call set_attn_implementation("sdpa").')
     if is_dense and not any(_is_mechanism(model) or model == source.name_or_path for model in models):
         models = [*models, own] if (own := saved_mechanism(source)) else models or ["nsa", "memory_sparse"]
@@ -127,7 +126,7 @@ def _budgeted(model: Model) -> str | None:
     """The mechanism of a saved stock model that has a budget, and that would load as a dense one."""
     if _is_mechanism(model) or isinstance(model, torch.nn.Module):
         return None
-    return None if hasattr(config := config_of(model), "mechanism") else saved_mechanism(config)
+    return None if is_converted(config := config_of(model)) else saved_mechanism(config)
 
 
 def _loaded(model: Model, dtype: torch.dtype | str, device: torch.device | str | None) -> PreTrainedModel:

@@ -95,12 +95,15 @@ class Attention(nn.Module):
         return (x if norm is None else norm(x).to(x.dtype)).transpose(1, 2)
 
 
-class DenseAttention(Attention):
+def dense_attention(q: Tensor, keys: Keys, step: Step) -> Tensor:
     """Over every key, or over the layer's entry of `dense_windows`."""
+    return step.primitives(q).window(q, *keys[:3], step.config.dense_window(step.layer_idx))
 
+
+class DenseAttention(Attention):
     @staticmethod
     def attend(q: Tensor, keys: Keys, step: Step) -> Tensor:
-        return step.primitives(q).window(q, *keys[:3], step.config.dense_window(step.layer_idx))
+        return (step.cache.attention_hook or dense_attention)(q, keys, step)
 
 
 class WindowAttention(Attention):

@@ -40,32 +40,33 @@ class DecoderLayer(GradientCheckpointingLayer):
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        *shared: Any,
-        layout: Layout,
-        rotation: Rotation,
-        store: CacheLayer | None,
-        indices: SharedIndices,
-        dense: bool = False,
-    ) -> Any:
+    def forward(self, hidden_states: Tensor, *shared: Any, **context: Any) -> Any:
         """The new hidden states (B, T, d), as in a Llama. Tensors that the attention shares follow them in a tuple.
 
         Those are positional, because gradient checkpointing tracks no others.
         """
+        x, *passed_on = self.attention_block(hidden_states, *shared, **context)
+        x = in_chunks(self.mlp_block, x, self.post_attention_layernorm, self.mlp)
+        return (x, *passed_on) if passed_on else x
+
+    def attention_block(
+        self,
+        x: Tensor,
+        *shared: Any,
+        layout: Layout,
+        rotation: Rotation,
+        indices: SharedIndices,
+        store: CacheLayer | None = None,
+        dense: bool = False,
+    ) -> tuple[Any, ...]:
         config, n = self.config, self.layer_idx
         store = store or self.cache_class(config, n, kept=False)
         dropout = config.attention_dropout if self.training else 0.0
         step = Step(config, n, layout, store, indices, dense, dropout, rotation=rotation)
-        normalized = in_chunks(self.input_layernorm, hidden_states, self.input_layernorm)
-        update, *passed_on = self.self_attn(normalized, hidden_states, step, *shared)
-        x = in_chunks(
-            self._feed_forward, hidden_states + self._dropout(update), self.post_attention_layernorm, self.mlp
-        )
-        return (x, *passed_on) if passed_on else x
+        update, *passed_on = self.self_attn(in_chunks(self.input_layernorm, x, self.input_layernorm), x, step, *shared)
+        return x + self._dropout(update), *passed_on
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
+    def mlp_block(self, x: Tensor) -> Tensor:
         return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
 
     def _dropout(self, x: Tensor) -> Tensor:
@@ -105,7 +106,7 @@ class FewKeysPreTrainedModel(WholeAdapters, PortableModel):
 
 
 class FewKeysModel(FewKeysPreTrainedModel):
-    attention_class: ClassVar[type[nn.Module]]
+    attention_class: ClassVar[Any]
 
     def __init__(self, config: FewKeysConfig) -> None:
         config.check_fields()

@@ -116,7 +116,11 @@ class BottleneckedEnsembleAttention(nn.Module):
     def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> tuple[MoSRAHLayer, Layout]:
         if cache is not None and getattr(cache, "mechanism", None) != "mosrah":
             raise ValueError(f"cache must be a MoSRAHCache, not a {type(cache).__name__}.")
-        store = MoSRAHLayer(self.config, self.layer_idx, kept=False) if cache is None else cache.layers[self.layer_idx]
+        store = (
+            MoSRAHLayer(self.config, self.layer_idx, kept=False)
+            if cache is None
+            else cache.attention_layers[self.layer_idx]
+        )
         past = store.head_bounds(active)
         start, stop = assign_slots(active, None, *past)
         layout = head_layout(store, active, start, stop, past, measure=True)

@@ -50,6 +50,10 @@ class CachedGenerationMixin(GenerationMixin):
         """Raises for a cache or an option that the forward would refuse."""
         raise NotImplementedError
 
+    def _continues_in_one_pass(self, cache: FewKeysCache) -> bool:
+        """Whether a forward may add several tokens to a filled cache."""
+        return True
+
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         given_cache(model_kwargs)  # this is a copy
         super()._validate_model_kwargs({name: x for name, x in model_kwargs.items() if name != "dense_prompt"})
@@ -116,7 +120,7 @@ class CachedGenerationMixin(GenerationMixin):
         cache.check_model(self.base_model)
         # The last token is never fed back, and a looked-up draft may run past it.
         n_new = generation_config.max_length - n_ids - 1 + (generation_config.prompt_lookup_num_tokens or 0)
-        shared = prompt.resume(cache, n_new)
+        shared = prompt.resume(cache, n_new, cache.metadata.is_empty or self._continues_in_one_pass(cache))
         cache.take_snapshot()
         return shared
 
@@ -128,7 +132,8 @@ class CachedGenerationMixin(GenerationMixin):
         is_first_iteration: bool = True,
     ) -> CausalLMOutputWithPast:
         """transformers' own chunks miss inputs_embeds, go through the compiled step, and in 5.17 ignore the past."""
-        if not is_our_cache(cache := model_kwargs.get(CACHE_NAME)):
+        cache: Any = model_kwargs.get(CACHE_NAME)
+        if not is_our_cache(cache):
             return super()._prefill(input_ids, generation_config, model_kwargs, is_first_iteration)
         unused = {} if is_first_iteration else dict.fromkeys(["inputs_embeds", *media_of(model_kwargs)])
         length = prompt_length(generation_config, model_kwargs, input_ids)
@@ -138,7 +143,8 @@ class CachedGenerationMixin(GenerationMixin):
         start = cache.metadata.seen
         # Where the document probably ends, a cache that cannot go back by itself gets a snapshot.
         stops = [end - _QUESTION for end in (shared, length) if cache.needs_snapshots and end > start + 2 * _QUESTION]
-        for chunk in prompt.chunks(start, stops, generation_config.prefill_chunk_size):
+        chunks = prompt.chunks(start, stops, generation_config.prefill_chunk_size)
+        for chunk in chunks if len(chunks) == 1 or self._continues_in_one_pass(cache) else [range(start, length)]:
             end = chunk.stop - length or None
             so_far = {name: x[..., :end] for name in _PER_TOKEN if (x := model_kwargs.get(name)) is not None}
             if (embeddings := model_kwargs.get("inputs_embeds")) is not None:

@@ -42,7 +42,7 @@ def in_chunks(per_token: Callable[[Tensor], Tensor], x: Tensor, *called: nn.Modu
 
 
 def _is_observed(module: nn.Module) -> bool:
-    """Whether it has a hook or a patched forward, or is or holds a stranger, such as an adapter or a quantised layer."""
+    """Whether it has a hook or a patched forward, or is or holds an adapter, a quantised layer or the like."""
     every_module = nn.modules.module
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         return True

@@ -69,6 +69,7 @@ class MoSRAHAttention(UnquantizedParent):
         starts = None if step.layout.plain else step.layout.opens_document[:, None]
         start, stop = assign_slots(routed, starts, *past)
         cache.set_head_bounds(start[..., -1:], stop[..., -1:])
+        assert step.rotation is not None
         in_main = self.config.rope_mode == "main_sequence"
         positions = step.rotation.positions[:, None].expand_as(stop) if in_main else stop - start - 1
         weights, active, routes, few, memo = weights.mT, routed, None, None, None

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 
 from ..cache.base import FewKeysCache
@@ -46,7 +46,7 @@ def token_identities(config: PreTrainedConfig, input_ids: Tensor | None, inputs:
 class Prompt:
     """A call's whole input. Where it is only the new tokens, with a mask over all, the earlier ones are unknown."""
 
-    def __init__(self, model: nn.Module, input_ids: Tensor, length: int, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, model: PreTrainedModel, input_ids: Tensor, length: int, inputs: Mapping[str, Any]) -> None:
         self.model, self.length = model, length
         ids, mask, positions = (
             token_identities(model.config, input_ids, inputs),
@@ -104,16 +104,19 @@ class Prompt:
 
         return hashes(cached), hashes(prompt)
 
-    def resume(self, cache: FewKeysCache, n_new: int) -> int:
+    def resume(self, cache: FewKeysCache, n_new: int, can_continue: bool) -> int:
         """Crops the cache, and returns the columns that it shared with the prompt. `n_new` more will follow the prompt.
 
         The cache may keep fewer: the last token is read in any case, for its logits, and a window or a recurrent layer
-        goes back only to a snapshot. Whatever is refused leaves the cache as it was.
+        goes back only to a snapshot. Unless the model `can_continue` by several tokens, it reads them all again.
+        Whatever is refused leaves the cache as it was.
         """
         rows, shared = (None, 0) if cache.metadata.is_empty else self.shared_prefix(cache)
         kept = cache.nearest_crop(min(shared, self.length - 1))
         if not self.can_split_at(kept):
             kept = cache.nearest_crop(shared := self.media.start)
+        if not can_continue and kept < self.length - 1:
+            kept = 0
         if kept < self.first_given:
             cache.metadata.check_mask(self.tokens.live[:, : self.first_given])
             raise ValueError("The cache cannot go back to where these tokens begin. Pass the whole prompt.")

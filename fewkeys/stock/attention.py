@@ -81,6 +81,9 @@ def _sliding(q: Tensor, keys: Keys, step: Step, mask: StockMask) -> Tensor:
 
     def by_columns() -> Span:
         span, behind = layout.span(mask.window), mask.slots_before_window(q.device)[:, -q.shape[2] :]
-        return Span(torch.maximum(span.lo, behind if offset is None else behind - offset), span.hi, width=span.width)
+        # Padding attends too, as under SDPA: RecurrentGemma's recurrence passes its output on.
+        return Span(
+            torch.maximum(span.lo, behind if offset is None else behind - offset), layout.stop, width=span.width
+        )
 
     return step.primitives(q).band(q, k, v, layout.once(("by columns", mask.window), by_columns)).out

@@ -37,7 +37,7 @@ class ForwardContext:
         self.n_past = cache.metadata.n_columns.tensor[0, 0].clone() if self.is_fixed_step else cache.metadata.seen
         self.indices = SharedIndices()
         self.layout: Layout | None = None
-        self.updated: tuple[int | None, Keys] | None = None  # the latest update that no layer has read, and its window
+        self.updated: tuple[int, Keys] | None = None  # the latest update that no layer has read, and its cache layer
 
     def begin(self, mask: Tensor | None, length: int, device: torch.device | None) -> Layout:
         """Called for each kind of mask that the decoder makes."""
@@ -66,5 +66,5 @@ class ForwardContext:
         # With padding, a sliding layer sees less than its ring holds, so it needs the keys in order.
         ordered = window is not None and not layout.plain
         keys = self.cache.attention_layers[layer_idx].update(k.to(dtype), v.to(dtype), layout, ordered)
-        self.updated = window, keys
+        self.updated = layer_idx, keys
         return keys.keys, keys.values

@@ -82,7 +82,7 @@ class CachedMask(StockMask):
     ) -> None:
         super().__init__(window, rule)
         self.context, self.layout, self.is_fixed_step = context, layout, context.is_fixed_step
-        self.source: tuple[int | None, Keys] | None = None
+        self.source: tuple[int, Keys] | None = None
         if context.ids.shape[1] > 1:
             self._check_rule(layout, len(context.ids), 0, int(context.n_past))
 
@@ -90,14 +90,15 @@ class CachedMask(StockMask):
         self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents
     ) -> tuple[Keys, Step]:
         context, n = self.context, module.layer_idx
+        own = n if context.updated is None else context.updated[0]  # a looped layer has several cache layers
         # A layer that made no update shares the keys of the latest one under the same mask.
         self.source, context.updated = context.updated or self.source, None
         if self.source is None or self.source[1].keys.shape[2] != k.shape[2]:
             raise refusal("attends to other keys than those in its cache")
-        window, (_, _, frame, offset) = self.source
-        if window not in (None, self.window):
+        updated, (_, _, frame, offset) = self.source
+        if context.config.dense_window(updated) not in (None, self.window):
             raise refusal("has a cache that forgets keys which its layers should see")
-        store, layout = context.cache.attention_layers[n], self.layout.to(k.device)
+        store, layout = context.cache.attention_layers[own], self.layout.to(k.device)
         keys = Keys(k, v, frame.to(k.device), None if offset is None else offset.to(k.device))
         return keys, Step(context.config, n, layout, store, context.indices, context.dense)
 

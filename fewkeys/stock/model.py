@@ -6,24 +6,28 @@ The one instance gets a subclass of its own class, under the same name. transfor
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from ..cache.base import FewKeysCache
 from ..compat import CACHE_NAME
-from ..configuration.stock import RECURRENT_LAYERS, layer_types, mechanism_config
+from ..configuration.stock import RECURRENT_LAYERS, converted_mechanism, layer_types, mechanism_config
+from ..modeling.backbone import FewKeysModel
 from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
 from ..modeling.inputs import check_dense_prompt
 from ..modeling.prompt import token_identities
 from .context import Documents, ForwardContext
+from .recurrent import resumes_recurrence
+from .saving import ConvertedStockSaving
 
 
 class StockModelMixin:
     """Comes before the model's own class."""
 
     stock_class: ClassVar[type[PreTrainedModel]]
+    mechanism_class: ClassVar[type[FewKeysModel]]
     cache_class: ClassVar[type[FewKeysCache]]
     forward_parameters: ClassVar[tuple[str, ...]]  # of the stock class, without `self`
     takes_keywords: ClassVar[bool]
@@ -31,7 +35,11 @@ class StockModelMixin:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle finds a class by its name, which leads to the stock one."""
-        return _blank, (self.stock_class, self.cache_class), self.__getstate__()
+        return (
+            _blank,
+            (self.stock_class, self.mechanism_class, isinstance(self, ConvertedStockSaving)),
+            self.__getstate__(),
+        )
 
     @property
     def _attends_by_ours(self) -> bool:
@@ -45,14 +53,20 @@ class StockModelMixin:
         plain = GenerationMixin._supports_default_dynamic_cache.__func__(self.stock_class)
         return self._attends_by_ours and plain and CACHE_NAME in self.forward_parameters and "recurrent" not in kinds
 
+    @property
+    def keeps_documents_apart(self) -> bool:
+        """Attention alone cannot, in a model that ignores positions or has recurrent layers."""
+        kinds = layer_types(self.config.get_text_config(decoder=True))
+        return "position_ids" in self.forward_parameters and self.takes_keywords and RECURRENT_LAYERS.isdisjoint(kinds)
+
     def _documents(self, inputs: dict[str, Any]) -> Documents:
-        """Attention alone cannot keep documents apart in a model that ignores positions or has recurrent layers."""
-        positions, kinds = inputs.get("position_ids"), layer_types(self.config.get_text_config(decoder=True))
-        if "position_ids" not in self.forward_parameters or not RECURRENT_LAYERS.isdisjoint(kinds):
+        if not self.keeps_documents_apart:
             return Documents()
-        return Documents(
-            positions if positions is not None and positions.ndim == 2 else None, inputs.get("cu_seq_lens_q")
-        )
+        positions = inputs.get("position_ids")
+        return Documents(positions if getattr(positions, "ndim", 0) == 2 else None, inputs.get("cu_seq_lens_q"))
+
+    def _continues_in_one_pass(self: Any, cache: FewKeysCache) -> bool:
+        return not cache.recurrent_layers or resumes_recurrence(self)
 
     def _check_cache(self, cache: Any, dense_prompt: bool | None) -> None:
         name = self.cache_class.__name__
@@ -94,6 +108,11 @@ class StockModelMixin:
             cache.check_model(self.base_model, ids.numel())
         check_dense_prompt(cache.config, dense)
         cache.check_batch(len(ids))
+        if ids.shape[1] > 1 and not cache.metadata.is_empty and not self._continues_in_one_pass(cache):
+            raise ValueError(
+                "In this release of transformers, this family's recurrent layers forget their state when they get "
+                "several new tokens. Pass them one at a time, or use generate() without drafts."
+            )
         cache.stock_forward = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense)
         try:
             output = stock_forward(**inputs)
@@ -119,7 +138,7 @@ class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
 
 
 @functools.cache
-def with_cache(stock_class: type[PreTrainedModel], cache_class: type[FewKeysCache]) -> type[PreTrainedModel]:
+def _subclass(stock_class: Any, mechanism: Any, is_converted: bool) -> Any:
     parameters = list(inspect.signature(stock_class.forward).parameters.values())[1:]
     names = tuple(x.name for x in parameters)
 
@@ -133,25 +152,26 @@ def with_cache(stock_class: type[PreTrainedModel], cache_class: type[FewKeysCach
         **{name: getattr(stock_class, name) for name in ("__module__", "__qualname__", "__doc__")},
         "forward": forward,
         "stock_class": stock_class,
-        "cache_class": cache_class,
+        "mechanism_class": mechanism,
+        "cache_class": mechanism.cache_class,
         "forward_parameters": names,
         "takes_keywords": parameters[-1].kind is inspect.Parameter.VAR_KEYWORD,
     }
-    if not stock_class.can_generate():
-        return type(stock_class.__name__, (StockModelMixin, stock_class), namespace)
-    return type(stock_class.__name__, (StockGenerationMixin, stock_class), namespace)
+    mixins = [StockGenerationMixin if stock_class.can_generate() else StockModelMixin]
+    return type(stock_class.__name__, (*mixins, *[ConvertedStockSaving] * is_converted, stock_class), namespace)
 
 
-def _blank(stock_class: type[PreTrainedModel], cache_class: type[FewKeysCache]) -> PreTrainedModel:
-    return object.__new__(with_cache(stock_class, cache_class))
+def _blank(*recipe: Any) -> PreTrainedModel:
+    return object.__new__(_subclass(*recipe))
 
 
-def set_cache_class(model: PreTrainedModel, cache_class: type[FewKeysCache] | None) -> None:
+def set_mechanism(model: PreTrainedModel, mechanism: type[FewKeysModel] | None) -> None:
     """None gives the model its own class back."""
     stock_class = vars(type(model)).get("stock_class", type(model))
     if isinstance(model, StockModelMixin) and stock_class is type(model):  # FSDP has subclassed it in turn
         return
-    wanted = stock_class if cache_class is None else with_cache(stock_class, cache_class)
+    is_converted = converted_mechanism(model.config) is not None
+    wanted = stock_class if mechanism is None else _subclass(stock_class, cast(Any, mechanism), is_converted)
     if wanted is not type(model):
         model.__class__ = wanted
         vars(model).pop("_compiled_call", None)

@@ -32,7 +32,8 @@ def refusal(cause: str) -> ValueError:
 def check_model(config_class: type[FewKeysConfig], model: PreTrainedModel) -> None:
     """Raises at load for what can be told from the model's class and config. Its layers may not exist yet."""
     config = model.config.get_text_config(decoder=True)
-    if config is model.config and not model._can_set_attn_implementation():
+    source = _source_of(type(model))
+    if config is model.config and (not model._can_set_attn_implementation() or "_ATTENTION_CLASSES[" in source):
         raise refusal("does not use transformers' attention interface")
     if model.config.is_encoder_decoder or not getattr(config, "is_causal", True):
         raise refusal("is not a causal decoder")
@@ -45,7 +46,7 @@ def check_model(config_class: type[FewKeysConfig], model: PreTrainedModel) -> No
         raise refusal(_UNSUPPORTED["softcap"])
     if getattr(config, "alibi", False):
         raise refusal(_UNSUPPORTED["alibi"])
-    if "s_aux=self.sinks" in _source_of(type(model)):  # no config field tells
+    if "s_aux=self.sinks" in source:  # no config field tells
         raise refusal(_UNSUPPORTED["s_aux"])
     warn_if_all_sliding(mechanism_config(config_class, model.config).dense_windows)
 

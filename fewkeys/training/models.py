@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..configuration.base import FewKeysConfig
-from ..conversion import convert, obstacle_to_conversion
-from ..conversion.config import FAMILIES, converted_config, saved_mechanism
+from ..configuration.stock import is_stock
+from ..conversion import convert
+from ..conversion.config import converted_config
+from ..conversion.families import LLAMA_LIKE
 from ..data.tokens import check_vocabulary
-from ..modeling.mechanisms import MECHANISMS, is_training_free
-from ..utils.loading import config_of, inherited_generation_config, load_tokenizer, load_whole
+from ..modeling.mechanisms import MECHANISMS, is_converted, is_training_free, mechanism_of, saved_mechanism, settings_of
+from ..utils.loading import auto_class, cast_weights, config_of, inherited_generation_config, load_tokenizer, load_whole
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
@@ -31,11 +32,11 @@ class InitialModel:
     ) -> None:
         self.source, self.fields, self.tokenizer = source, dict(fields), tokenizer
         given = None if source is None else config_of(source)
-        self.is_stock = given is not None and not isinstance(given, FewKeysConfig)
+        self.is_dense = given is not None and not is_converted(given)
         self.mechanism = mechanism or ("" if given is None else saved_mechanism(given) or "nsa")
         if self.mechanism not in MECHANISMS:
             raise ValueError(f"Choose the attention with --attention: {', '.join(MECHANISMS)}.")
-        self.is_fitted = self.is_stock and not is_training_free(self.mechanism)
+        self.is_fitted = self.is_dense and not is_training_free(self.mechanism)
         self.config = self._config(given)
         check_vocabulary(len(tokenizer) - 1, self.config)
 
@@ -46,12 +47,18 @@ class InitialModel:
         if self.is_fitted:
             fitting = {"data": texts, "tokenizer": self.tokenizer, "length": length, "device": device}
             return convert(self.source, self.mechanism, dtype="float32", **fitting, **self.fields)
-        if self.is_stock:
+        if self.is_dense:
             return convert(self.source, self.mechanism, dtype="float32", **self.fields)
-        model = self.source if isinstance(self.source, torch.nn.Module) else load_whole(self.source, dtype="float32")
-        return self._with_new_settings(model) if self.fields else model.float()
+        model: Any = (
+            self.source if isinstance(self.source, torch.nn.Module) else load_whole(self.source, dtype="float32")
+        )
+        if is_stock(model.config):
+            model.config.fewkeys = self.config.fewkeys
+        elif self.fields:
+            return self._with_new_settings(model)
+        return cast_weights(model, torch.float32)
 
-    def _config(self, given: Any) -> FewKeysConfig:
+    def _config(self, given: Any) -> PreTrainedConfig:
         config_class = MECHANISMS[self.mechanism].config_class
         config_class.refuse_unknown(self.fields)
         if "dtype" in self.fields:
@@ -60,17 +67,13 @@ class InitialModel:
             # No pad_token_id: where it is also the end token, it would freeze that token's embedding.
             ids = {"bos_token_id": self.tokenizer.bos_token_id, "eos_token_id": self.tokenizer.eos_token_id}
             return config_class(**{"vocab_size": len(self.tokenizer), **ids, **self.fields})
-        if self.is_stock:
-            if obstacle := obstacle_to_conversion(given):
-                raise ValueError(f"Training starts by converting the model, and convert {obstacle}.")
+        if self.is_dense:
             return converted_config(given, self.mechanism, self.fields)
-        if given.mechanism != self.mechanism:
-            raise ValueError(
-                f"This is a {given.mechanism} model, which cannot become {self.mechanism}. Start from its source."
-            )
+        if (own := mechanism_of(given)) != self.mechanism:
+            raise ValueError(f"This is a {own} model, which cannot become {self.mechanism}. Start from its source.")
         config = copy.deepcopy(given)
-        config.update(self.fields)
-        config.check_fields()
+        config.fewkeys = (config.fewkeys or {}) | self.fields
+        settings_of(config).check_fields()
         return config
 
     def _with_new_settings(self, old: PreTrainedModel) -> PreTrainedModel:
@@ -87,14 +90,19 @@ class InitialModel:
         return model
 
 
+def takes_packed_rows(config: PreTrainedConfig) -> bool:
+    """Whether documents that share a row stay apart in this model. Recurrent layers, for one, would mix them."""
+    if not is_stock(config) or (config.model_type in LLAMA_LIKE and not is_converted(config)):
+        return True
+    with torch.device("meta"):
+        return getattr(auto_class(config).from_config(copy.deepcopy(config)), "keeps_documents_apart", False)
+
+
 def check_teacher(teacher: Any, student: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-    config = config_of(teacher)
-    if not isinstance(config, FewKeysConfig) and config.model_type not in FAMILIES:
-        # Others may let packed documents see each other.
-        raise ValueError(f"A teacher is a fewkeys, {', '.join(FAMILIES)} model, not {config.model_type}.")
-    if config.vocab_size != student.vocab_size:
+    sizes = [config.get_text_config().vocab_size for config in (config_of(teacher), student)]
+    if sizes[0] != sizes[1]:
         raise ValueError(
-            f"The teacher has {config.vocab_size:,} tokens and the student {student.vocab_size:,}. "
+            f"The teacher has {sizes[0]:,} tokens and the student {sizes[1]:,}. "
             "Use a teacher with the student's vocabulary."
         )
     theirs = ours = tokenizer.get_vocab()
@@ -108,8 +116,7 @@ def check_teacher(teacher: Any, student: PreTrainedConfig, tokenizer: PreTrained
 
 def load_teacher(teacher: Any, device: torch.device) -> PreTrainedModel:
     if not isinstance(teacher, torch.nn.Module):
-        config = config_of(teacher)
-        attention = None if isinstance(config, FewKeysConfig) else saved_mechanism(config)
+        attention = saved_mechanism(config_of(teacher))
         teacher = load_whole(
             teacher, dtype="float32" if device.type == "cpu" else "auto", attn_implementation=attention
         )

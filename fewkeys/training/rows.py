@@ -56,11 +56,19 @@ def check_apart(data: Sequence[Any], eval_data: Sequence[Any], split: str | None
 
 
 def split_rows(
-    texts: Dataset, eval_texts: Dataset | None, tokenizer: PreTrainedTokenizerBase, length: int, held_out: int | None
+    texts: Dataset,
+    eval_texts: Dataset | None,
+    tokenizer: PreTrainedTokenizerBase,
+    length: int,
+    held_out: int | None,
+    packs: bool,
 ) -> tuple[Any, Any, dict[str, Any]]:
     """Training rows, held-out rows or None, and what tells these rows from others."""
-    rows = PackedRows(texts, tokenizer, length)
-    n_full, record = rows.n_tokens // length, {"data": [rows.n_tokens, rows.checksum], "length": length}
+    rows = PackedRows(texts, tokenizer, length, packs)
+    n_full, record = (
+        rows.n_tokens // length if packs else len(rows),
+        {"data": [rows.n_tokens, rows.checksum], "length": length},
+    )
     n_taken = held_out if held_out is not None else min(_HELD_OUT_ROWS, max(1, n_full // _HELD_OUT_SHARE))
     n_taken = n_taken if eval_texts is None else 0
     if n_full <= n_taken:
@@ -71,7 +79,7 @@ def split_rows(
     taken = spread(n_taken, n_full)
     evaluation = Subset(rows, taken) if taken else None
     if eval_texts is not None:
-        if len(own := PackedRows(eval_texts, tokenizer, length)) < 1:
+        if len(own := PackedRows(eval_texts, tokenizer, length, packs)) < 1:
             raise ValueError("The evaluation data has too few tokens to predict one.")
         evaluation = Subset(own, spread(min(held_out or len(own), len(own)), len(own)))
     return Subset(rows, np.delete(np.arange(len(rows)), taken)), evaluation, record | {"held-out rows": n_taken}  # type: ignore[arg-type]

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, default_data_collator, set_seed
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, default_data_collator, set_seed
 
-from ..configuration.base import FewKeysConfig, TrainingFreeConfig, is_count
+from ..configuration.base import TrainingFreeConfig, is_count
 from ..data.columns import Columns
 from ..integrations.hub.output import Output
 from ..integrations.routing_log import log_routing
+from ..modeling.mechanisms import settings_of
 from ..utils.disk import DiskFullError, explain_full_cache, explain_full_disk
-from ..utils.loading import config_of, load_whole, tokenizer_for
+from ..utils.loading import cast_weights, config_of, load_whole, max_positions, tokenizer_for
 from . import resuming
 from .arguments import keeps_checkpoints, training_arguments
-from .models import InitialModel, ModelSource, check_teacher, load_teacher
+from .models import InitialModel, ModelSource, check_teacher, load_teacher, takes_packed_rows
 from .rows import as_dataset, check_apart, decoded, split_rows
 from .trainer import LanguageModelTrainer, diverged
 
@@ -85,18 +86,19 @@ def train(
     ):
         raise ValueError("--set use_cache and --use-cache differ. Give one.")
     arguments = training_arguments(
-        destination.folder, initial.config.hidden_size, length, source is None, held_out != 0, options
+        destination.folder, initial.config.get_text_config().hidden_size, length, source is None, held_out != 0, options
     )
     if initial.is_fitted and arguments.world_size > 1:  # each process would fit a model of its own
         raise ValueError(
             f"Converting to {initial.mechanism} takes one process. Run `fewkeys convert`, then train that."
         )
 
+    packs = takes_packed_rows(initial.config) and (teacher is None or takes_packed_rows(config_of(teacher)))
     with arguments.main_process_first(), explain_full_cache():  # the others find the tokens in the cache
         texts = as_dataset(data, columns := Columns(column), split)
         eval_texts = None if eval_data is None else as_dataset(eval_data, columns, eval_split)
         columns.check_used()
-        rows, eval_rows, about_rows = split_rows(texts, eval_texts, tokenizer, length, held_out)
+        rows, eval_rows, about_rows = split_rows(texts, eval_texts, tokenizer, length, held_out, packs)
     about_model = {"attention": initial.mechanism, "--set": initial.fields, "the teacher's weight": weight}
     about_model |= {"MODEL": _name(source), "--teacher": _name(teacher)}
     record = resuming.run_record(arguments, about_model | about_rows)
@@ -110,7 +112,8 @@ def train(
     set_seed(arguments.seed)
     if checkpoint:
         model = load_whole(checkpoint, dtype="float32")
-        model.config.attention_backend = initial.config.attention_backend  # which no checkpoint holds
+        backend = {"attention_backend": settings_of(initial.config).attention_backend}  # which no checkpoint holds
+        model.config.fewkeys = (model.config.fewkeys or {}) | backend
     else:  # a fit must not see the held-out rows either
         model = initial.build(
             decoded(rows, tokenizer) if about_rows["held-out rows"] else texts, fitting_length, arguments.device
@@ -145,7 +148,7 @@ def _save(
     trainer: LanguageModelTrainer, tokenizer: PreTrainedTokenizerBase, destination: Output, dtype: str | None
 ) -> str | None:
     """Returns the address of the Hub's commit, if any."""
-    model = trainer.model.to(getattr(torch, dtype or "float32"))
+    model = cast_weights(trainer.model, getattr(torch, dtype or "float32"))
     weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)  # every process takes part
     if not trainer.args.should_save:
         return None
@@ -182,15 +185,15 @@ def _check_folder(destination: Output, inputs: list[Any], resumes: bool) -> None
         raise ValueError(f"{destination.folder} holds an unfinished run. Add --resume, or choose a new folder.")
 
 
-def _length(length: int | None, config: FewKeysConfig) -> int:
-    positions = config.max_position_embeddings
+def _length(length: int | None, model_config: PreTrainedConfig) -> int:
+    config, positions = settings_of(model_config), max_positions(model_config)
     if length is not None and not 2 <= length <= positions:
         raise ValueError(
             f"length must be from 2 to the model's max_position_embeddings, {positions:,}, but is {length:,}."
         )
     default = _LENGTH
     # Rows that the budget covers would train dense attention.
-    if isinstance(config, TrainingFreeConfig) and config.sparse_layers:
+    if isinstance(config, TrainingFreeConfig) and config.sparse_layers and config.mechanism != "dense":
         while default < positions and all(config.keys_read(n, default) >= default for n in config.sparse_layers):
             default *= 2
     return length or min(default, positions)

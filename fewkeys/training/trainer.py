@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
 from ..modeling.inputs import IGNORED
+from ..modeling.mechanisms import mechanism_of
 from ..utils.loading import load_whole
 from . import resuming
 from .loss import summed_losses
@@ -104,9 +105,10 @@ class LanguageModelTrainer(Trainer):
             arguments.warmup_steps = 0
         if arguments.should_save:
             print(
-                f"Training {model.config.mechanism} with {model.num_parameters():,} parameters on {arguments.device}: "
-                f"{n_steps:,} steps over {len(self.train_dataset):,} rows of {length:,} tokens, at a learning rate of "
-                f"{arguments.learning_rate:.2g}." + (f" Resuming from {checkpoint}." if checkpoint else ""),
+                f"Training {mechanism_of(model.config)} with {model.num_parameters():,} parameters on "
+                f"{arguments.device}: {n_steps:,} steps over {len(self.train_dataset):,} rows of {length:,} tokens, "
+                f"at a learning rate of {arguments.learning_rate:.2g}."
+                + (f" Resuming from {checkpoint}." if checkpoint else ""),
                 file=sys.stderr,
             )
         state = TrainerState.load_from_json(str(checkpoint / resuming.STATE)) if checkpoint else TrainerState()

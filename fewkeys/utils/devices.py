@@ -36,6 +36,7 @@ def layer_devices(model: Any, n_layers: int) -> list[torch.device]:
         device = next((x for hook in hooks if (x := getattr(hook, "execution_device", None)) is not None), None)
         return next(module.parameters()).device if device is None else torch.device(device)
 
-    first, modules = device_of(model.get_input_embeddings()), model.get_decoder().modules()
+    decoder = getattr(model, "decoder", None) or model.get_decoder()  # BART's is in a wrapper
+    first, modules = device_of(decoder.get_input_embeddings()), decoder.modules()
     indexed = {getattr(x, "layer_idx", None): x for x in modules if next(x.parameters(), None) is not None}
     return [first, *(device_of(indexed[n]) if n in indexed else first for n in range(n_layers))]

@@ -2,12 +2,16 @@
 
 import copy
 import os
+import re
+import sys
 from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -30,9 +34,33 @@ def config_of(source: Any) -> PreTrainedConfig:
     return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
+def max_positions(config: PreTrainedConfig) -> int:
+    """The most tokens that the model reads."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """A vision-language model keeps its encoder."""
+    is_multimodal = "text_config" in config.sub_configs and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
+def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """As `from_pretrained(dtype=...)` would have them. `to` would also round a stock model's RoPE frequencies."""
+    if dtype != model.dtype:
+        kept = getattr(model, "_keep_in_fp32_modules_strict", None) or () if dtype.itemsize < 4 else ()
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and not any(re.search(rf"(^|\.){part}($|\.)", name) for part in kept):
+                tensor.data = tensor.data.to(dtype)
+    for config in model.config, *(getattr(model.config, name) for name in model.config.sub_configs):
+        if config is not None:
+            config.dtype = dtype
+    return model
+
+
 def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """`from_pretrained`, but weights that the checkpoint lacks are an error instead of random."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(config_of(source)).from_pretrained(
         source, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
     )
     if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:

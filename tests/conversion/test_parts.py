@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fewkeys.conversion.lessons import with_jumps, with_repeats
 from fewkeys.conversion.regression import Regression
+from fewkeys.conversion.samples import with_jumps, with_repeats
 from fewkeys.utils import distillation
 from fewkeys.utils.distillation import distillation_loss
 

@@ -1,4 +1,4 @@
-"""Builds any of transformers' causal LMs tiny, and checks it under our names. Run as a script, it lists the outcomes."""
+"""Builds any of transformers' causal LMs tiny, and checks it under our names. As a script, it lists the outcomes."""
 
 import copy
 import sys
@@ -96,7 +96,9 @@ def tiny(family):
 
 
 def loaded(source, name):
-    model = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), attn_implementation=name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(
+        copy.deepcopy(source.config), attn_implementation=name, dtype=torch.float32
+    )
     model.load_state_dict(source.state_dict())
     return model.eval()
 
@@ -108,7 +110,9 @@ def logits(model, tokens=TOKENS, **inputs):
 
 def generate(model, tokens=TOKENS, mask=LEFT_PADDED, **options):
     fixed = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0, "disable_compile": True}
-    return model.generate(tokens, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **fixed | options)
+    return model.generate(
+        tokens, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **fixed | options
+    )
 
 
 def is_close(actual, expected):
@@ -177,5 +181,8 @@ if __name__ == "__main__":
             print(family, *({outcome(source, name) for name in CACHES} if source else [UNBUILT]), sep=": ", flush=True)
         except Exception as error:
             import traceback
+
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            print(family, "FAILED", repr(error)[:200], frame.filename.split("/")[-1], frame.lineno, sep=": ", flush=True)
+            print(
+                family, "FAILED", repr(error)[:200], frame.filename.split("/")[-1], frame.lineno, sep=": ", flush=True
+            )

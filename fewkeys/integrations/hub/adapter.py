@@ -29,10 +29,10 @@ def track_model(model: PreTrainedModel) -> Provenance:
 def track_stock_model(model: PreTrainedModel, attention: str) -> None:
     """For a transformers model that takes our `attention`, which is saved with neither it nor its adapters."""
     name = vars(model.config).get("_name_or_path")
-    if not name or model.config.model_type.startswith("fewkeys"):
+    if not name and not hasattr(model, "attention_settings"):  # a conversion needs it to save itself
         return
     provenance = track_model(model)
-    provenance.stock_attention, provenance.files = attention, local_folder(name)
+    provenance.stock_attention, provenance.files = attention, local_folder(name or "")
     saved = saved_config(provenance.files)
     provenance.saved_settings = {"fewkeys": saved.get("fewkeys") or saved.get("text_config", {}).get("fewkeys") or None}
 
@@ -67,7 +67,7 @@ def _name_base(config: Any, owners: list[Provenance], adapter: Path) -> None:
     owner = next((x for x in owners if id(x.model) in saving), owners[0])
     if config.base_model_name_or_path not in (None, "", vars(owner.model)["name_or_path"]):
         return  # the user's own choice
-    if owner.is_saved() and not owner.is_sparse_stock():
+    if owner.opens_by_name_alone():
         config.base_model_name_or_path = owner.stored_name
         return
     if any(isinstance(caller, nn.Module) for caller in callers("push_to_hub")):

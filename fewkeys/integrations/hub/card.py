@@ -50,9 +50,9 @@ This needs only torch and transformers 5.17 or later, since the model's code is 
 
 {description}
 """
-_FROM_TEXT = """from transformers import AutoModelForCausalLM, AutoTokenizer
+_FROM_TEXT = """from transformers import {auto_class}, AutoTokenizer
 
-model = AutoModelForCausalLM.from_pretrained({location}, trust_remote_code=True){hint}
+model = {auto_class}.from_pretrained({location}, trust_remote_code=True){hint}
 tokenizer = AutoTokenizer.from_pretrained({tokenizer})
 inputs = tokenizer("Once upon a time", return_tensors="pt", return_token_type_ids=False)
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))"""
@@ -60,27 +60,27 @@ _FROM_IDS = """import torch
 from transformers import {auto_class}
 
 model = {auto_class}.from_pretrained({location}, trust_remote_code=True){hint}
-input_ids = torch.randint(model.config.vocab_size, (1, 8))  # or your tokenizer's output
+input_ids = torch.randint(model.config.get_text_config().vocab_size, (1, 8))  # or your tokenizer's output
 print({call})"""
 
 
 def render_card(
     model: PreTrainedModel, repo_id: str | None = None, tags: Sequence[str] = (), has_tokenizer: bool = False
 ) -> str:
-    config = model.config
+    config, (mechanism, settings) = model.config, model.attention_settings
     metadata = checked_metadata(config.card_metadata) or {}
-    all_tags = ["fewkeys", config.mechanism, *(model.model_tags or ()), *tags, *_listed(metadata.pop("tags", None))]
+    all_tags = ["fewkeys", mechanism, *(model.model_tags or ()), *tags, *_listed(metadata.pop("tags", None))]
     task = "text-generation" if model.can_generate() else "feature-extraction"
     distinct_tags = list(dict.fromkeys(map(str, all_tags)))
     data = {"library_name": "transformers", "pipeline_tag": task, "tags": distinct_tags, **metadata}
     text = _TEXT.format(
         title=_as_text(repo_id) if repo_id else type(config).__name__.removesuffix("Config") + " model",
-        mechanism=f"`{config.mechanism}`",
+        mechanism=f"`{mechanism}`",
         parameters=model.num_parameters(),
         base_and_licence=_base_and_licence(metadata),
         snippet=_snippet(model, repo_id, metadata.get("base_model"), has_tokenizer),
-        settings=_settings(config),
-        description=re.sub(r"(?m)^#", "##", description(config.mechanism)),
+        settings=_as_json(settings),
+        description=re.sub(r"(?m)^#", "##", description(mechanism)),
     )
     data = {name: value for name, value in data.items() if value is not None}
     card = _front_matter(data) + text
@@ -176,20 +176,24 @@ def _snippet(model: PreTrainedModel, repo_id: str | None, base_model: object, ha
     place = {"location": json.dumps(repo_id or "."), "hint": "" if repo_id else "  # this folder, or its Hub id"}
     if not model.can_generate():
         return _FROM_IDS.format(auto_class="AutoModel", call="model(input_ids).last_hidden_state", **place)
+    place["auto_class"] = (
+        "AutoModelForImageTextToText" if hasattr(model.config, "vision_config") else "AutoModelForCausalLM"
+    )
     if has_tokenizer:
         return _FROM_TEXT.format(tokenizer=f"{place['location']}, trust_remote_code=True", **place)
     if isinstance(base_model, str):
         return _FROM_TEXT.format(tokenizer=json.dumps(base_model), **place)
-    return _FROM_IDS.format(
-        auto_class="AutoModelForCausalLM", call="model.generate(input_ids, max_new_tokens=20)", **place
-    )
+    return _FROM_IDS.format(call="model.generate(input_ids, max_new_tokens=20)", **place)
 
 
-def _settings(config: PreTrainedConfig) -> str:
-    """JSON with one field to a line. No value can then start a line, and so close the code block."""
+def listed_settings(config: PreTrainedConfig) -> dict[str, Any]:
     values = config.to_dict()
-    names = [field.name for field in fields(config) if field.name not in _UNLISTED]
-    return "{\n" + ",\n".join(f'  "{name}": {json.dumps(values[name], sort_keys=True)}' for name in names) + "\n}"
+    return {field.name: values[field.name] for field in fields(config) if field.name not in _UNLISTED}
+
+
+def _as_json(settings: dict[str, Any]) -> str:
+    """With one field to a line. No value can then start a line, and so close the code block."""
+    return "{\n" + ",\n".join(f'  "{name}": {json.dumps(x, sort_keys=True)}' for name, x in settings.items()) + "\n}"
 
 
 def _listed(value: Any) -> list[Any]:

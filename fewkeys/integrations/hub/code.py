@@ -3,11 +3,11 @@
 import functools
 import importlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .flatten import PREFIX, flat_name, flatten
+from .flatten import PREFIX, Module, flat_name, flatten
 
 ENTRY = "modeling_fewkeys"  # the one module that auto_map names
 _AUTO_CLASSES = {"AutoConfig": "Config", "AutoModel": "Model", "AutoModelForCausalLM": "ForCausalLM"}
@@ -18,7 +18,7 @@ _PACKAGE = __name__.rsplit(".", 1 if _IS_COPY else 3)[0]
 _ENTRY_SOURCE = '''"""This checkpoint's model, written by fewkeys (Apache-2.0). The code is in {prefix}*.py."""
 
 {exports}
-
+{setup}
 # Never run. The loader fetches each file that is named here, so it also completes an interrupted download.
 if False:
 {manifest}
@@ -32,8 +32,26 @@ def is_ours(cls: type) -> bool:
     return cls.__module__.startswith(f"{_PACKAGE}.")
 
 
-def auto_map(model_class: Any) -> dict[str, str]:
-    return {auto_class: f"{ENTRY}.{name}" for auto_class, name in _class_names(model_class).items()}
+class CheckpointCode(NamedTuple):
+    auto_map: dict[str, str]
+    files: dict[str, str]  # the text of each Python file, by name
+
+
+def model_code(model_class: Any) -> CheckpointCode:
+    """For one of our classes."""
+    stem = model_class.config_class.__name__.removesuffix("Config")
+    names = {auto_class: stem + suffix for auto_class, suffix in _AUTO_CLASSES.items()}
+    auto_map = {auto_class: f"{ENTRY}.{name}" for auto_class, name in names.items()}
+    exports = ((_module_of(model_class), ", ".join(names.values())),)
+    return CheckpointCode(auto_map, _code_files(model_class.config_class.mechanism, exports))
+
+
+def stock_code(mechanism: Any) -> CheckpointCode:
+    """For a stock architecture that was converted to the mechanism of this backbone class."""
+    exports = (_module_of(mechanism), mechanism.__name__), (("stock", "registration"), "ConvertedConfig")
+    setup = f"\nConfig = ConvertedConfig({mechanism.__name__})\n"
+    files = _code_files(mechanism.config_class.mechanism, exports, setup)
+    return CheckpointCode({"AutoConfig": f"{ENTRY}.Config"}, files)
 
 
 def description(mechanism: str) -> str:
@@ -45,20 +63,19 @@ def description(mechanism: str) -> str:
 
 
 @functools.cache
-def code_files(model_class: Any) -> dict[str, str]:
-    """The text of each Python file, by name."""
+def _code_files(mechanism: str, exports: tuple[tuple[Module, str], ...], setup: str = "") -> dict[str, str]:
     if _IS_COPY:
         entry = _FOLDER / f"{ENTRY}.py"
         files = map(Path, {str(entry), *get_relative_import_files(entry)})
         return {file.name: file.read_text(encoding="utf-8") for file in files}
-    root = tuple(model_class.__module__.removeprefix(f"{_PACKAGE}.").split("."))
-    sources = flatten(_FOLDER, root)
+    sources = flatten(_FOLDER, *(module for module, _ in exports))
     sources[ENTRY] = _ENTRY_SOURCE.format(
         prefix=PREFIX,
         # Spelt out in the template, the loader would take this line for an import of this file's.
-        exports=f"from .{flat_name(root)} import {', '.join(_class_names(model_class).values())}",
+        exports="\n".join(f"from .{flat_name(module)} import {names}" for module, names in exports),
+        setup=setup,
         manifest="\n".join(f"    from .{name} import _" for name in sorted(sources)),
-        description=description(model_class.config_class.mechanism),
+        description=description(mechanism),
     )
     return {f"{name}.py": source for name, source in sources.items()}
 
@@ -68,6 +85,5 @@ def write_texts(folder: Path, texts: dict[str, str]) -> None:
         (folder / name).write_text(text, encoding="utf-8", newline="\n")
 
 
-def _class_names(model_class: Any) -> dict[str, str]:
-    stem = model_class.config_class.__name__.removesuffix("Config")
-    return {auto_class: stem + suffix for auto_class, suffix in _AUTO_CLASSES.items()}
+def _module_of(cls: type) -> Module:
+    return tuple(cls.__module__.removeprefix(f"{_PACKAGE}.").split("."))

@@ -15,10 +15,10 @@ def flat_name(module: Module) -> str:
     return PREFIX + "__".join(module)
 
 
-def flatten(package: Path, root: Module) -> dict[str, str]:
-    """The source of `root` and of everything in the package that it imports, however lazily, by flat name."""
+def flatten(package: Path, *roots: Module) -> dict[str, str]:
+    """The source of the `roots` and of everything in the package that they import, however lazily, by flat name."""
     sources: dict[str, str] = {}
-    waiting = [root]
+    waiting = list(roots)
     while waiting:
         module = waiting.pop()
         if flat_name(module) not in sources:

@@ -16,8 +16,8 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from ..quantization import QuantizableModel
 from ..trainer import complete_pushes
 from .adapter import track_model
-from .card import CARD_NAME, checked_metadata, is_users_card, render_card
-from .code import ENTRY, auto_map, code_files, is_ours, write_texts
+from .card import CARD_NAME, checked_metadata, is_users_card, listed_settings, render_card
+from .code import ENTRY, CheckpointCode, is_ours, model_code, write_texts
 from .folder import WEIGHTS_FIELD, destination, recover, replacing
 from .naming import local_folder, saved_config, settings_of, tracked, unsaved_model
 from .upload import upload
@@ -25,18 +25,23 @@ from .upload import upload
 _PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
 
 
-class PortableModel(QuantizableModel):
-    """A model whose checkpoints open wherever torch and transformers are installed."""
+class PortableSaving(PreTrainedModel):
+    """Saves and pushes checkpoints that open wherever torch and transformers are installed."""
 
-    def post_init(self) -> None:
-        super().post_init()
-        self.config.card_metadata = checked_metadata(self.config.card_metadata)  # Trainer writes the config as JSON
-        track_model(self)
+    @property
+    def attention_settings(self) -> tuple[str, dict[str, Any]]:
+        """For the card: the mechanism's name, and the settings to list."""
+        raise NotImplementedError
 
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
-        if not is_ours(cls):  # ours carry their code already, and transformers' export would undo it
-            super().register_for_auto_class(auto_class)
+    def _checkpoint_code(self) -> CheckpointCode | None:
+        """None for a user's subclass, whose code we lack."""
+        raise NotImplementedError
+
+    def _check_weights(self, folder: Path) -> None:
+        """Raises if the saved weights would not load."""
+
+    def _code_to_save(self) -> CheckpointCode | None:
+        return None if getattr(self, "_hf_peft_config_loaded", False) else self._checkpoint_code()  # an adapter
 
     def save_pretrained(
         self,
@@ -54,8 +59,8 @@ class PortableModel(QuantizableModel):
         push_options = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
         if self.should_save_on_this_rank(is_main_process):
             names = self._write(folder, state_dict, kwargs)
-            if cls := self._portable_class():
-                complete_pushes(self, folder, code_files(cls))
+            if code := self._code_to_save():
+                complete_pushes(self, folder, code.files)
         else:
             names = []
             super().save_pretrained(folder, False, state_dict, **kwargs)  # only takes part in gathering
@@ -86,6 +91,52 @@ class PortableModel(QuantizableModel):
         if options.get("revision") in (None, "main") and not options.get("create_pr"):  # a name opens the main branch
             self._name(commit.repo_url.repo_id, None)
         return commit
+
+    def _name(self, name: str, files: Path | None) -> None:
+        if not getattr(self, "_hf_peft_config_loaded", False):  # then only the adapter was saved
+            for other in tracked():
+                if files is not None and other.files == files:  # its weights are gone from there
+                    other.record(other.stored_name, None, None)
+            self.provenance.record(name, self.provenance.settings(), files)
+
+    def _write(self, folder: Path, state_dict: dict[str, torch.Tensor] | None, options: dict[str, Any]) -> list[str]:
+        code = self._code_to_save()
+        earlier = getattr(self.config, "auto_map", None) or {}
+        others = {auto_class: target for auto_class, target in earlier.items() if ENTRY not in target}
+        self.config.auto_map = others | code.auto_map if code else others
+        # Under DeepSpeed, Trainer saves an empty state_dict and then puts its own files there.
+        has_plain_weights = state_dict != {} and getattr(self, "hf_quantizer", None) is None
+        self.config.card_metadata = checked_metadata(getattr(self.config, "card_metadata", None))
+        with replacing(folder) as new:
+            super().save_pretrained(new, True, state_dict, **options)
+            if code:
+                if has_plain_weights:
+                    self._check_weights(new)
+                card = {} if is_users_card(folder / CARD_NAME) else {CARD_NAME: render_card(self)}
+                write_texts(new, code.files | card)
+            return os.listdir(new)
+
+    def _push(self, folder: Path, names: list[str], repo_id: str, tags: Sequence[str] = (), **options: Any) -> Any:
+        def card_for(full_id: str) -> bytes | None:
+            if is_users_card(folder / CARD_NAME):
+                return (folder / CARD_NAME).read_bytes()
+            return render_card(self, full_id, tags).encode() if self._code_to_save() else None
+
+        return upload([folder / name for name in names if name != CARD_NAME], card_for, repo_id, **options)
+
+
+class PortableModel(PortableSaving, QuantizableModel):
+    """Our own classes, which also load whole or not at all."""
+
+    def post_init(self) -> None:
+        super().post_init()
+        self.config.card_metadata = checked_metadata(self.config.card_metadata)  # Trainer writes the config as JSON
+        track_model(self)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        if not is_ours(cls):  # ours carry their code already, and transformers' export would undo it
+            super().register_for_auto_class(auto_class)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -119,13 +170,6 @@ class PortableModel(QuantizableModel):
             return  # some weights may be new
         self.provenance.record(name, None if options.get("subfolder") else settings, files)
 
-    def _name(self, name: str, files: Path | None) -> None:
-        if not getattr(self, "_hf_peft_config_loaded", False):  # then only the adapter was saved
-            for other in tracked():
-                if files is not None and other.files == files:  # its weights are gone from there
-                    other.record(other.stored_name, None, None)
-            self.provenance.record(name, settings_of(self.config), files)
-
     @staticmethod
     def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
         """The one place that sees what a checkpoint lacks, before an adapter's report takes the place of this one."""
@@ -141,36 +185,20 @@ class PortableModel(QuantizableModel):
             )
         return info
 
-    def _portable_class(self) -> Any:
-        """The class that a checkpoint would load as. None for an adapter, and for a subclass, whose code we lack."""
+    @property
+    def attention_settings(self) -> tuple[str, dict[str, Any]]:
+        return self.config.mechanism, listed_settings(self.config)
+
+    @property
+    def _own_class(self) -> Any:
         name = type(self).__name__.removeprefix("FSDP")  # fully_shard subclasses the model
-        cls = next((cls for cls in type(self).__mro__ if cls.__name__ == name), type(self))
-        return cls if is_ours(cls) and not getattr(self, "_hf_peft_config_loaded", False) else None
+        return next((cls for cls in type(self).__mro__ if cls.__name__ == name), type(self))
 
-    def _write(self, folder: Path, state_dict: dict[str, torch.Tensor] | None, options: dict[str, Any]) -> list[str]:
-        cls = self._portable_class()
-        earlier = getattr(self.config, "auto_map", None) or {}
-        others = {auto_class: target for auto_class, target in earlier.items() if ENTRY not in target}
-        self.config.auto_map = others | auto_map(cls) if cls else others
-        # Under DeepSpeed, Trainer saves an empty state_dict and then puts its own files there.
-        has_plain_weights = state_dict != {} and getattr(self, "hf_quantizer", None) is None
-        self.config.card_metadata = checked_metadata(self.config.card_metadata)
-        with replacing(folder) as new:
-            super().save_pretrained(new, True, state_dict, **options)
-            if cls:
-                if has_plain_weights:
-                    _check_saved_weights(new, cls, self.config)
-                card = {} if is_users_card(folder / CARD_NAME) else {CARD_NAME: render_card(self)}
-                write_texts(new, code_files(cls) | card)
-            return os.listdir(new)
+    def _checkpoint_code(self) -> CheckpointCode | None:
+        return model_code(self._own_class) if is_ours(self._own_class) else None
 
-    def _push(self, folder: Path, names: list[str], repo_id: str, tags: Sequence[str] = (), **options: Any) -> Any:
-        def card_for(full_id: str) -> bytes | None:
-            if is_users_card(folder / CARD_NAME):
-                return (folder / CARD_NAME).read_bytes()
-            return render_card(self, full_id, tags).encode() if self._portable_class() else None
-
-        return upload([folder / name for name in names if name != CARD_NAME], card_for, repo_id, **options)
+    def _check_weights(self, folder: Path) -> None:
+        _check_saved_weights(folder, self._own_class, self.config)
 
 
 def _check_saved_weights(folder: Path, model_class: Any, config: Any) -> None:

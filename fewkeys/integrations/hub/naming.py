@@ -65,7 +65,8 @@ class Provenance:
     def settings(self) -> dict[str, Any]:
         config = self.model.config
         if self.stock_attention:
-            return {"fewkeys": config.get_text_config(decoder=True).to_dict().get("fewkeys") or None}
+            budget = self.model.attention_settings[1] if self.is_converted_stock() else config.fewkeys
+            return {"fewkeys": json.loads(json.dumps(budget, default=str)) or None}
         return settings_of(config)
 
     def is_saved(self) -> bool:
@@ -88,6 +89,14 @@ class Provenance:
         return bool(self.stock_attention) and (
             self.model.config.get_text_config(decoder=True)._attn_implementation == self.stock_attention
         )
+
+    def is_converted_stock(self) -> bool:
+        return bool(self.stock_attention) and hasattr(self.model, "attention_settings")
+
+    def opens_by_name_alone(self) -> bool:
+        """Whether the stored name opens as this model with no `attn_implementation`."""
+        has_name = saved_config(self.files).get("attn_implementation") == self.stock_attention
+        return self.is_saved() and (has_name or not self.is_sparse_stock())
 
     def record(self, name: str, settings: dict[str, Any] | None, files: Path | None) -> None:
         """Notes that `name` holds the weights, with these settings."""

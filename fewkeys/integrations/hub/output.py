@@ -81,7 +81,8 @@ class Output:
                 tokenizer.save_pretrained(new)
             model.save_pretrained(new, **options)
             own = self.folder / CARD_NAME
-            (new / CARD_NAME).write_bytes(own.read_bytes() if (edited := is_users_card(own)) else card(None))
+            if (edited := is_users_card(own)) or (new / CARD_NAME).exists():  # a user's own mechanism has no card
+                (new / CARD_NAME).write_bytes(own.read_bytes() if edited else card(None))
             files = [self.folder / file.name for file in new.iterdir() if file.is_file() and file.name != CARD_NAME]
             self._check_no_model()  # another job may have finished here meanwhile
         if not self.push_to_hub:
@@ -89,7 +90,7 @@ class Output:
         with _explained(f"The model is saved in {self.folder}, but the push failed. Send it with `hf upload`."):
             return upload(
                 files,
-                lambda repo_id: own.read_bytes() if edited else card(repo_id),
+                lambda repo_id: own.read_bytes() if edited else card(repo_id) if own.exists() else None,
                 self.hub_model_id or self.folder.resolve().name,
                 token=self.hub_token,
                 revision=self.hub_revision,

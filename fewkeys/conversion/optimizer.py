@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.types import accumulation_dtype
-from .stream import Stream, recorded
+from .stream import ResidualStream, recorded
 
 _N_STRONG = 64  # directions of an input that are damped
 
@@ -29,7 +29,7 @@ class Whitening:
         return (matrix @ self.directions * self.change @ self.directions.T).addcmul_(matrix, self.scale)
 
 
-class Tuned(NamedTuple):
+class TunedMatrix(NamedTuple):
     weight: nn.Parameter  # (outputs, inputs), or for routed heads (L, inputs, outputs)
     whitening: Whitening
     step: float  # how far one step moves the outputs, about
@@ -38,7 +38,7 @@ class Tuned(NamedTuple):
         return self.whitening(matrix.mT).mT if matrix.ndim == 3 else self.whitening(matrix)
 
 
-def tuned_matrices(stream: Stream, rates: dict[str, float]) -> list[Tuned]:
+def tuned_matrices(stream: ResidualStream, rates: dict[str, float]) -> list[TunedMatrix]:
     """Takes the stream through a layer, to size the steps of the named weights: each by its rate, of its outputs."""
     layer = stream.layer
     linears = {name: module for name, module in layer.named_modules() if isinstance(module, nn.Linear)}
@@ -50,7 +50,7 @@ def tuned_matrices(stream: Stream, rates: dict[str, float]) -> list[Tuned]:
         if not (rate := rates.get(name.removesuffix(".weight").rpartition(".")[2])):
             continue
         if "memory_gate" in name:
-            tuned.append(Tuned(weight, Whitening(weight.new_ones(1, 1)), rate))
+            tuned.append(TunedMatrix(weight, Whitening(weight.new_ones(1, 1)), rate))
             continue
         # A routed head is sized like the local ones. The first token's activations are huge, and so left out.
         like = calls[name.removesuffix(".weight").replace("ensemble", "local")]
@@ -58,36 +58,36 @@ def tuned_matrices(stream: Stream, rates: dict[str, float]) -> list[Tuned]:
         if name.endswith("ensemble.o_proj"):
             inputs = inputs.unflatten(2, (-1, weight.shape[1]))
         size = 1.0 if "router" in name else float(outputs.float().square().mean(-1).median().sqrt())
-        tuned.append(Tuned(weight, Whitening(inputs), rate * size))
+        tuned.append(TunedMatrix(weight, Whitening(inputs), rate * size))
     return tuned
 
 
-class Descent:
+class WhitenedAdam:
     """Adam on whitened inputs, with float32 master weights, a short warm-up and a linear decay."""
 
-    def __init__(self, tuned: Sequence[Tuned], n_steps: int) -> None:
+    def __init__(self, tuned: Sequence[TunedMatrix], n_steps: int) -> None:
         self.tuned, self.n_steps, self.n_taken = tuned, n_steps, 0
         self.weights = [one.weight.requires_grad_() for one in tuned]
         self.masters = [weight.detach().to(accumulation_dtype(weight.dtype), copy=True) for weight in self.weights]
-        self.moves = [torch.zeros_like(master) for master in self.masters]  # Adam's, in whitened coordinates
-        self.adam = torch.optim.Adam(self.moves, lr=1.0, betas=(0.8, 0.95), eps=1e-12, fused=True)
+        self.updates = [torch.zeros_like(master) for master in self.masters]  # Adam's, in whitened coordinates
+        self.adam = torch.optim.Adam(self.updates, lr=1.0, betas=(0.8, 0.95), eps=1e-12, fused=True)
 
-    def __enter__(self) -> "Descent":
+    def __enter__(self) -> "WhitenedAdam":
         return self
 
     def __exit__(self, *_: object) -> None:
         for weight in self.weights:
             weight.requires_grad_(False)
 
-    def step(self, output: Tensor, slope: Tensor) -> None:
-        """Given the slope of the loss at some output of the weights."""
-        gradients = torch.autograd.grad(output, self.weights, slope, materialize_grads=True)
-        for one, move, gradient in zip(self.tuned, self.moves, gradients, strict=True):
-            move.zero_().grad = one.whitened(gradient.to(move.dtype)).contiguous()
+    def step(self, output: Tensor, output_gradient: Tensor) -> None:
+        """Given the gradient of the loss at some output of the weights."""
+        gradients = torch.autograd.grad(output, self.weights, output_gradient, materialize_grads=True)
+        for one, update, gradient in zip(self.tuned, self.updates, gradients, strict=True):
+            update.zero_().grad = one.whitened(gradient.to(update.dtype)).contiguous()
         self.adam.step()
         self.adam.zero_grad()
         self.n_taken += 1
         share = min(self.n_taken / 3, (self.n_steps + 1 - self.n_taken) / self.n_steps)
-        for one, move, master in zip(self.tuned, self.moves, self.masters, strict=True):
+        for one, update, master in zip(self.tuned, self.updates, self.masters, strict=True):
             n_inputs = len(one.whitening.directions)
-            one.weight.copy_(master.add_(one.whitened(move), alpha=share * one.step / n_inputs**0.5))
+            one.weight.copy_(master.add_(one.whitened(update), alpha=share * one.step / n_inputs**0.5))

@@ -1,4 +1,4 @@
-"""What a model is fitted on: passages, altered so that short ones also exercise recall and long distances."""
+"""Calibration samples: passages, altered so that short ones also exercise recall and long distances."""
 
 from typing import NamedTuple
 
@@ -11,16 +11,16 @@ _N_JUMPS = 3
 _REACH = 8  # positions span at most this many passages
 
 
-class Lesson(NamedTuple):
+class Sample(NamedTuple):
     tokens: Tensor  # (1, T)
     positions: Tensor  # (1, T)
 
 
-def make_lessons(passages: Tensor, n_tokens: int, n_positions: int, device: torch.device) -> list[Lesson]:
-    """One lesson per passage, in random order. `n_tokens` is the vocabulary's size."""
+def make_samples(passages: Tensor, n_tokens: int, n_positions: int, device: torch.device) -> list[Sample]:
+    """One sample per passage, in random order. `n_tokens` is the vocabulary's size."""
     length = passages.shape[1]
     return [
-        Lesson(with_repeats(passage, n_tokens)[None].to(device), with_jumps(length, n_positions)[None].to(device))
+        Sample(with_repeats(passage, n_tokens)[None].to(device), with_jumps(length, n_positions)[None].to(device))
         for passage in passages[torch.randperm(len(passages))]
     ]
 

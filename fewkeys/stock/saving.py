@@ -1,0 +1,36 @@
+"""Saves a converted stock model with its budget and the code that makes it sparse."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import transformers
+from torch import Tensor
+
+from ..configuration.stock import frozen_budget
+from ..integrations.hub.code import CheckpointCode, is_ours, stock_code
+from ..integrations.hub.model import PortableSaving
+from ..modeling.backbone import FewKeysModel
+
+
+class ConvertedStockSaving(PortableSaving):
+    mechanism_class: ClassVar[type[FewKeysModel]]
+    stock_class: ClassVar[type]
+
+    @property
+    def attention_settings(self) -> tuple[str, dict[str, Any]]:
+        config_class = self.mechanism_class.config_class
+        return config_class.mechanism, frozen_budget(config_class, self.config)
+
+    def _checkpoint_code(self) -> CheckpointCode | None:
+        is_transformers = getattr(transformers, self.stock_class.__name__, None) is self.stock_class
+        return stock_code(self.mechanism_class) if is_transformers and is_ours(self.mechanism_class) else None
+
+    def _write(self, folder: Path, state_dict: dict[str, Tensor] | None, options: dict[str, Any]) -> list[str]:
+        budget = self.config.fewkeys
+        # With the name in config.json, a loader that lacks our code refuses the model, and does not make it dense.
+        self.config.attn_implementation, self.config.fewkeys = self.attention_settings
+        try:
+            return super()._write(folder, state_dict, options)
+        finally:
+            self.config.fewkeys = budget
+            del self.config.attn_implementation
