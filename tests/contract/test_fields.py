@@ -1,10 +1,11 @@
 """Every config field changes something."""
 
-import inspect
+from dataclasses import fields
 
 import pytest
 import torch
 
+from fewkeys.configuration.base import FewKeysConfig
 from tests.contract.cases import CLASSES, GROWING_MEMORY, MEMORY_SPARSE, MOSRAH, NSA, YARN, every_mechanism
 from tests.contract.harness import logits_of, random_model, random_tokens
 
@@ -90,7 +91,8 @@ def test_each_field_changes_the_loss(case, changes, runtime):
 def test_no_field_of_a_mechanism_is_left_out(case, changes):
     tested_elsewhere = {"memory_bias_init"}  # It sets a starting value, which randomising replaces.
     tested_elsewhere.add("read_summaries")  # It needs another gate: see the next test.
-    assert set(inspect.get_annotations(CLASSES[case.mechanism][0])) <= changes.keys() | tested_elsewhere
+    own = {field.name for field in fields(CLASSES[case.mechanism][0])} - {field.name for field in fields(FewKeysConfig)}
+    assert own and own <= changes.keys() | tested_elsewhere
 
 
 def test_reading_the_summaries_changes_the_logits(runtime):

@@ -21,6 +21,7 @@ def expected_logits(model, sequences, mask):
     """Of a twin that reads the prompt under a budget that covers it, and the rest under the model's own."""
     twin, fed = copy.deepcopy(model), sequences[:, :-1]
     cache, mask = new_cache(twin), extended(mask, fed)
+    cache.is_temporary = True  # or it would refuse the change of budget
     twin.config.update(UNLIMITED[model.config.mechanism])
     first = cached_logits(twin, fed, cache, [0, PROMPT], mask)[:, -1:]
     twin.config.update({name: getattr(model.config, name) for name in UNLIMITED[model.config.mechanism]})
@@ -107,5 +108,5 @@ def test_a_converted_model_then_gives_the_source_s_logits(mechanism):
     converted = fewkeys.convert(source, mechanism, **families.BUDGETS[mechanism])
     actual = families.logits(converted, dense_prompt=True, attention_mask=live)
     families.assert_close(actual[live], families.logits(source, attention_mask=live)[live])
-    with pytest.raises(ValueError, match="dense_prompt needs a converted model"):
-        families.logits(families.sparse_model("qwen2", mechanism), dense_prompt=True)
+    stock = families.logits(families.sparse_model("qwen2", mechanism), dense_prompt=True, attention_mask=live)
+    families.assert_close(stock[live], actual[live])

@@ -48,7 +48,7 @@ def test_a_cache_given_to_a_model_of_another_kind(case, fast):
     for other in MECHANISMS.values():
         if other != case:
             assert_both_refuse(random_model(other, fast), tokens, mask, cache, f"cannot use a {type(cache).__name__}")
-    with refused(cache, "serves only fewkeys"):
+    with refused(cache, f'serves only models that attend by "{case.mechanism}"'):
         LlamaForCausalLM(LlamaConfig(**BACKBONE)).to(fast.device)(tokens, past_key_values=cache)
 
 
@@ -70,7 +70,7 @@ def test_a_cache_whose_model_was_replaced(case, fast):
     cache = filled_cache(model, tokens, mask, CACHED)
     model = random_model(case.but(rms_norm_eps=0.1), fast)
     gc.collect()
-    assert_both_refuse(model, tokens, mask, cache, "is gone")
+    assert_both_refuse(model, tokens, mask, cache, "its rms_norm_eps is 1e-06")
     cache.reset()
     assert_matches_one_pass(model, fast, generate(model, tokens, mask, cache=cache), mask)
 
@@ -79,23 +79,27 @@ def test_a_cache_from_another_precision(case, fast):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
     cache = filled_cache(model, tokens, mask, CACHED)
     with torch.autocast(fast.device, torch.bfloat16):
-        assert_both_refuse(model, tokens, mask, cache, "under torch.bfloat16 autocast")
-    assert_both_refuse(model.bfloat16(), tokens, mask, cache, "the model runs in torch.bfloat16")
+        assert_both_refuse(model, tokens, mask, cache, "its autocast is False")
+    assert_both_refuse(model.bfloat16(), tokens, mask, cache, "the model's is 'torch.bfloat16'")
 
 
 def test_another_batch_size(case, fast):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0, 3)
     cache = filled_cache(model, tokens, mask, CACHED)
-    assert_both_refuse(model, tokens[:1], mask[:1], cache, "holds 2 rows, but the input has 1")
-    with refused(cache, "batch_repeat_interleave"):
-        generate(model, tokens[:, :CACHED], mask[:, :CACHED], cache=cache, num_beams=2)
+    with refused(cache, "holds 2 rows, but the input has 1"):
+        model(tokens[:1, CACHED:], attention_mask=mask[:1], cache=cache)
+    with refused(cache, "holds 2 rows, but the input has 1"):  # without its tokens, a row cannot be recognised
+        generate(model, tokens[:1, CACHED:], mask[:1], cache=cache)
 
 
 @pytest.mark.parametrize("capacity", [None, 40])
 def test_a_prompt_that_does_not_continue_the_cache(case, fast, capacity):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0, 3)
     cache = filled_cache(model, tokens, mask, CACHED, max_cache_len=capacity)
-    assert_both_refuse(model, tokens, torch.ones_like(mask), cache, "differs from the mask")
+    with refused(cache, "differs from the mask"):
+        model(tokens[:, CACHED:], attention_mask=torch.ones_like(mask), cache=cache)
+    with refused(cache, "differs from the mask"):
+        generate(model, tokens[:, CACHED:], torch.ones_like(mask), cache=cache)
     with refused(cache, "has seen 15 tokens, but the prompt has only 7"):
         generate(model, tokens[:, CACHED:], cache=cache)
 

@@ -31,6 +31,13 @@ def edit_last_output(model, edit):
     return model
 
 
+def unchecked_cache(model):
+    """Like the one that generate keeps to itself. A user's would refuse a model that has changed."""
+    cache = new_cache(model)
+    cache.is_temporary = True
+    return cache
+
+
 def test_decoding_rounds_no_weight_again(monkeypatch):
     model, rounded, original = model_of(CASE), [], ternary._ternary
     monkeypatch.setattr(ternary, "_ternary", lambda weight: rounded.append(weight) or original(weight))
@@ -51,14 +58,14 @@ def test_a_prompt_sees_edited_weights(edit, edges, capacity):
 @pytest.mark.parametrize("edit", list(EDITS)[:-1])
 def test_a_decode_step_sees_edited_weights(edit):
     model = model_of(CASE)
-    cached_logits(model, TOKENS, cache := new_cache(model), [0, 7, 8])
+    cached_logits(model, TOKENS, cache := unchecked_cache(model), [0, 7, 8])
     logits = cached_logits(edit_last_output(model, edit), TOKENS, cache, [8, 9])
     EXACT.assert_close(logits, logits_of(edit_last_output(model_of(CASE), edit), TOKENS)[:, 8:])
 
 
 def test_a_decode_step_sees_an_adapter_switched_or_merged():
     model = adapted(CASE)
-    cached_logits(model, TOKENS, cache := new_cache(model), [0, 8])
+    cached_logits(model, TOKENS, cache := unchecked_cache(model), [0, 8])
 
     def step():
         return cached_logits(model, TOKENS, copy.deepcopy(cache), [8, 9])
