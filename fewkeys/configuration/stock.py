@@ -3,6 +3,7 @@
 import copy
 import difflib
 import functools
+import math
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -71,6 +72,15 @@ def sliding_windows(config: PreTrainedConfig) -> list[int | None]:
     return [None if kind in full else window if kind in ATTENTION_LAYERS else 1 for kind in kinds]
 
 
+def rope_limit(config: PreTrainedConfig) -> float:
+    """The length past which a model rotates all its keys otherwise, the earlier ones too."""
+    decoder = config.get_text_config(decoder=True)
+    rope = getattr(decoder, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return decoder.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf
+
+
 def warn_if_all_sliding(windows: list[int | None] | None) -> None:
     if windows and all(windows):
         logging.get_logger("transformers").warning_once(
@@ -95,6 +105,8 @@ def stock_budget(config_class: type[TrainingFreeConfig], source: PreTrainedConfi
                     f"config.{name} is no setting of {config_class.mechanism} on a stock model, which takes "
                     f"{', '.join(allowed)}. Delete it."
                 )
+            if config is not decoder:  # the decoder would miss it
+                raise ValueError(f'On a multimodal model, set config.fewkeys = {{"{name}": ...}}, not config.{name}.')
             if budget.setdefault(name, copy.deepcopy(value := vars(config)[name])) != value:
                 raise ValueError(f"config.{name} is {value!r}, but config.fewkeys has {budget[name]!r}. Keep one.")
     return budget

@@ -11,7 +11,7 @@ from ..cache.window import Keys
 from ..modeling.attention import Step
 from ..modeling.backbone import FewKeysModel
 from ..ops.types import Span
-from .context import Documents, compute_dtype
+from .context import NO_DOCUMENTS, Documents, compute_dtype
 from .mask import StockMask
 from .support import check_call, refusal
 
@@ -42,7 +42,7 @@ def _attend(
     mask: StockMask,
     dropout: float = 0.0,
     scaling: float | None = None,
-    documents: Documents | None = None,
+    documents: Documents = NO_DOCUMENTS,
     **_: Any,
 ) -> Tensor:
     width, dtype = v.shape[3], compute_dtype(v)
@@ -50,24 +50,21 @@ def _attend(
         raise refusal("has values wider than its keys")
     if width < k.shape[3]:  # latent attention; the primitives take one head size
         v = F.pad(v, (0, k.shape[3] - width))
-    if (
-        not isinstance(getattr(module, "layer_idx", None), int)
-        or not 0 <= module.layer_idx < module.config.num_hidden_layers
-    ):
-        raise refusal("has attention layers that are not numbered by depth")
-    keys, step = mask.prepare(mechanism.cache_class, module, k.to(dtype), v.to(dtype), documents or Documents())
+    if not q.dtype == k.dtype == v.dtype == dtype:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    keys, step = mask.prepare(mechanism.cache_class, module, k, v, documents)
     step, layout, length = step._replace(dropout=dropout, scale=scaling), keys.layout, q.shape[2]
     if length < layout.live.shape[1]:
         keys = keys._replace(layout=layout.once(("last", length), lambda: layout.last(length)))
     if mask.window is not None:
-        out = _sliding(q.to(dtype), keys, step, mask)
+        out = _sliding(q, keys, step, mask)
     elif step.config.dense_window(step.layer_idx):
         raise refusal("has a layer that attends to every key, though its config says otherwise")
     else:
         if step.indices.keep_all and step.layer_idx in step.indices.by_layer and not ModuleTracker().is_bw:
             raise refusal("loops over its layers, so in training their shared picks would overwrite each other")
-        out = mechanism.attention_class.attend(q.to(dtype), keys, step)
-    return out[..., :width].transpose(1, 2).contiguous()
+        out = mechanism.attention_class.attend(q, keys, step)
+    return (out if out.shape[3] == width else out[..., :width]).transpose(1, 2).contiguous()
 
 
 _attend_uncompiled = torch.compiler.disable(_attend)

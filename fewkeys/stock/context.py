@@ -20,6 +20,9 @@ class Documents(NamedTuple):
     cu_seq_lens: Tensor | None = None
 
 
+NO_DOCUMENTS = Documents()
+
+
 def compute_dtype(v: Tensor) -> torch.dtype:
     """Under autocast, RoPE can leave queries and keys wider than the values."""
     return torch.get_autocast_dtype(v.device.type) if torch.is_autocast_enabled(v.device.type) else v.dtype
@@ -37,6 +40,7 @@ class ForwardContext:
         self.n_past = cache.metadata.n_columns.tensor[0, 0].clone() if self.is_fixed_step else cache.metadata.seen
         self.indices = SharedIndices()
         self.layout: Layout | None = None
+        self.written: set[int] = set()  # the cache layers that have their new keys
         self.updated: tuple[int, Keys] | None = None  # the latest update that no layer has read, and its cache layer
 
     def begin(self, mask: Tensor | None, length: int, device: torch.device | None) -> Layout:
@@ -59,12 +63,15 @@ class ForwardContext:
     def update(self, k: Tensor, v: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
         if self.layout is None:
             raise refusal("was given a ready-made 4-D mask, or builds its own")
-        if layer_idx >= len(self.cache.layers) or k.shape[2] != self.ids.shape[1]:
+        if layer_idx >= len(self.cache.layers) or layer_idx in self.written or k.shape[2] != self.ids.shape[1]:
             raise refusal("caches keys of other layers or tokens than its decoder's own")
+        self.written.add(layer_idx)
         layout, dtype = self.layout.to(k.device), compute_dtype(v)
         window = self.config.dense_window(layer_idx)
         # With padding, a sliding layer sees less than its ring holds, so it needs the keys in order.
         ordered = window is not None and not layout.plain
-        keys = self.cache.attention_layers[layer_idx].update(k.to(dtype), v.to(dtype), layout, ordered)
+        if not k.dtype == v.dtype == dtype:
+            k, v = k.to(dtype), v.to(dtype)
+        keys = self.cache.attention_layers[layer_idx].update(k, v, layout, ordered)
         self.updated = layer_idx, keys
         return keys.keys, keys.values

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from ..cache.base import FewKeysCache
 from ..cache.storage import Buffer
 from ..cache.window import Keys
+from ..configuration.base import FewKeysConfig
 from ..configuration.stock import effective_window, mechanism_config
 from ..modeling.attention import SharedIndices, Step
 from ..ops.layout import Layout, document_starts
@@ -83,14 +84,19 @@ class CachedMask(StockMask):
         super().__init__(window, rule)
         self.context, self.layout, self.is_fixed_step = context, layout, context.is_fixed_step
         self.source: tuple[int, Keys] | None = None
-        if context.ids.shape[1] > 1:
-            self._check_rule(layout, len(context.ids), 0, int(context.n_past))
 
     def prepare(
         self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents
     ) -> tuple[Keys, Step]:
-        context, n = self.context, module.layer_idx
-        own = n if context.updated is None else context.updated[0]  # a looped layer has several cache layers
+        context = self.context
+        if self.source is None and context.ids.shape[1] > 1:  # not sooner: Qwen2-MoE makes a mask that no layer takes
+            self._check_rule(self.layout, len(context.ids), 0, int(context.n_past))
+        n = own = _depth(module, context.config)
+        if context.updated is not None:
+            own = context.updated[0]  # a looped or shared layer has several cache layers
+            n = own if n is None else n
+        if n is None or own is None:
+            raise _unnumbered()
         # A layer that made no update shares the keys of the latest one under the same mask.
         self.source, context.updated = context.updated or self.source, None
         if self.source is None or self.source[1].keys.shape[2] != k.shape[2]:
@@ -111,10 +117,18 @@ class UncachedMask(StockMask):
     """Without a cache, or on one of transformers'. Each layer brings all its keys, by column."""
 
     def __init__(
-        self, window: int | None, rule: Callable[..., Tensor], live: Tensor, length: int, first_key: int, n_keys: int
+        self,
+        window: int | None,
+        rule: Callable[..., Tensor],
+        model_config: PreTrainedConfig,
+        live: Tensor,
+        length: int,
+        first_key: int,
+        n_keys: int,
     ) -> None:
         """`live` covers the keys from column `first_key` on, which end with `length` queries."""
         super().__init__(window, rule)
+        self.model_config = model_config
         self.live, self.length, self.first_key, self.n_keys = live, length, first_key, n_keys
         self.whole: Layout | None = None
 
@@ -127,10 +141,14 @@ class UncachedMask(StockMask):
             raise refusal(
                 f"has {k.shape[2]} keys in a layer where its mask has {self.n_keys}, as after pruning a cache"
             )
-        config = self.once("config", lambda: mechanism_config(cache_class.config_class, module.config))
+        config: Any = self.once("config", lambda: mechanism_config(cache_class.config_class, self.model_config))
         if self.whole is None:
             self.whole = self._layout(config.alignment if self.window is None else 1, documents)
-        whole, n = self.whole.to(k.device), module.layer_idx
+        whole, n = self.whole.to(k.device), _depth(module, config)
+        if n is None:  # Zamba's layers take turns with one attention module
+            n = next(self.once("turns", lambda: iter(config.sparse_layers)), None)
+        if n is None:
+            raise _unnumbered()
         # A static cache hands over its unused end too.
         k, v = (Buffer(None, kept=False).append(x[:, :, : self.live.shape[1]], whole) for x in (k, v))
         new = whole.once("new tokens", lambda: whole.last(self.length))
@@ -166,6 +184,15 @@ class UncachedMask(StockMask):
         return past & (past.flip(1).cumsum(1).flip(1) == position)
 
 
+def _depth(module: Any, config: FewKeysConfig) -> int | None:
+    n = getattr(module, "layer_idx", None)
+    return n if isinstance(n, int) and 0 <= n < config.num_hidden_layers else None
+
+
+def _unnumbered() -> ValueError:
+    return refusal("has attention layers that are not numbered by depth, and does not run them once each")
+
+
 def _custom_mask() -> ValueError:
     return refusal("masks attention by a rule other than causal, sliding, or packed with positions from 0")
 
@@ -187,13 +214,13 @@ def stock_mask(
     """The mask function that is registered under our names."""
     if hasattr(attention_mask, "prepare"):  # generate, or the model around this decoder, has made it already
         return attention_mask
-    if use_vmap:
+    if use_vmap or (local_size and local_size == vars(config).get("attention_chunk_size")):
         raise _custom_mask()
     window = effective_window(local_size, config)
     if not isinstance(q_offset, int | Tensor):  # our caches answer with the running forward
         return CachedMask(window, mask_function, q_offset, q_offset.begin(attention_mask, q_length, device))
     return _uncached_mask(
-        window, mask_function, attention_mask, batch_size, q_length, kv_length, q_offset, kv_offset, device
+        window, mask_function, config, attention_mask, batch_size, q_length, kv_length, q_offset, kv_offset, device
     )
 
 
@@ -201,6 +228,7 @@ def stock_mask(
 def _uncached_mask(
     window: int | None,
     rule: Callable[..., Tensor],
+    config: PreTrainedConfig,
     mask: Tensor | None,
     batch_size: int,
     length: int,
@@ -214,4 +242,4 @@ def _uncached_mask(
         mask = torch.ones(batch_size, stop, dtype=torch.bool, device=device)
     elif mask.shape[1] < stop:
         raise ValueError(f"attention_mask covers {mask.shape[1]} tokens, but there are {stop} with the cache.")
-    return UncachedMask(window, rule, mask[:, first_key:stop], length, int(first_key), int(n_keys))
+    return UncachedMask(window, rule, config, mask[:, first_key:stop], length, int(first_key), int(n_keys))

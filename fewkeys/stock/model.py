@@ -12,15 +12,19 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from ..cache.base import FewKeysCache
-from ..compat import CACHE_NAME
-from ..configuration.stock import RECURRENT_LAYERS, converted_mechanism, layer_types, mechanism_config
+from ..compat import CACHE_NAME, CACHE_NAMES
+from ..configuration.stock import RECURRENT_LAYERS, converted_mechanism, layer_types, mechanism_config, rope_limit
 from ..modeling.backbone import FewKeysModel
 from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
 from ..modeling.inputs import check_dense_prompt
-from ..modeling.prompt import token_identities
-from .context import Documents, ForwardContext
+from ..modeling.prompt import Prompt, token_identities
+from .context import NO_DOCUMENTS, Documents, ForwardContext
 from .recurrent import resumes_recurrence
 from .saving import ConvertedStockSaving
+from .support import check_call, check_layers, refusal
+
+# The first keeps its recurrent state on its modules, and the second an image's keys among its cache's layers.
+_KEEP_THEIR_CACHE = ("recurrent_gemma", "mllama_text_model")
 
 
 class StockModelMixin:
@@ -31,6 +35,7 @@ class StockModelMixin:
     cache_class: ClassVar[type[FewKeysCache]]
     forward_parameters: ClassVar[tuple[str, ...]]  # of the stock class, without `self`
     takes_keywords: ClassVar[bool]
+    takes_any_cache: ClassVar[bool]  # not if the family has a cache class of its own
     config: Any
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -41,6 +46,10 @@ class StockModelMixin:
             self.__getstate__(),
         )
 
+    def post_init(self: Any) -> None:
+        super().post_init()  # type: ignore[misc]
+        check_layers(self, self.cache_class.config_class.mechanism)
+
     @property
     def _attends_by_ours(self) -> bool:
         """The name can also be changed on the config alone."""
@@ -48,10 +57,8 @@ class StockModelMixin:
 
     @property
     def _takes_our_cache(self) -> bool:
-        """Not if the family has a cache class of its own, or keeps its recurrent state on its modules."""
-        kinds = layer_types(self.config.get_text_config(decoder=True))
-        plain = GenerationMixin._supports_default_dynamic_cache.__func__(self.stock_class)
-        return self._attends_by_ours and plain and CACHE_NAME in self.forward_parameters and "recurrent" not in kinds
+        family = self.config.get_text_config(decoder=True).model_type
+        return self.takes_any_cache and self._attends_by_ours and family not in _KEEP_THEIR_CACHE
 
     @property
     def keeps_documents_apart(self) -> bool:
@@ -61,7 +68,7 @@ class StockModelMixin:
 
     def _documents(self, inputs: dict[str, Any]) -> Documents:
         if not self.keeps_documents_apart:
-            return Documents()
+            return NO_DOCUMENTS
         positions = inputs.get("position_ids")
         return Documents(positions if getattr(positions, "ndim", 0) == 2 else None, inputs.get("cu_seq_lens_q"))
 
@@ -76,7 +83,10 @@ class StockModelMixin:
             raise ValueError(f"dense_prompt needs a {name}. Pass one, or none, and leave cache_implementation unset.")
 
     def _forward(self: Any, inputs: dict[str, Any]) -> Any:
-        cache, dense = given_cache(inputs), inputs.pop("dense_prompt", False)
+        check_call(self, {"output_attentions": inputs.get("output_attentions")})  # before a cache is written to
+        is_aliased = any(name in inputs for name in CACHE_NAMES if name != CACHE_NAME)
+        cache: Any = given_cache(inputs) if is_aliased else inputs.get(CACHE_NAME)  # the former is not traceable
+        dense = inputs.pop("dense_prompt", False)
         is_checked = inputs.pop("cache_is_checked", False)
         stock_forward: Callable[..., Any] = super().forward  # type: ignore[misc]
         tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
@@ -88,6 +98,8 @@ class StockModelMixin:
         self._check_cache(cache, dense)
         documents = self._documents(inputs)
         if not is_our_cache(cache):
+            if not torch.compiler.is_compiling():
+                mechanism_config(self.cache_class.config_class, self.config)  # raises for a misplaced setting
             return stock_forward(**inputs, **({"documents": documents} if self.takes_keywords else {}))
         run = self._forward_on_cache
         if torch.compiler.is_compiling() and not cache.metadata.is_fixed_step(tokens.shape[1]):
@@ -103,7 +115,9 @@ class StockModelMixin:
         is_checked: bool,
     ) -> Any:
         cache: FewKeysCache = inputs[CACHE_NAME]
-        ids = token_identities(self.config, inputs.get("input_ids"), inputs)
+        ids: Any = inputs.get("input_ids")
+        if ids is None or not torch.compiler.is_compiling():  # a compiled step brings no media
+            ids = token_identities(self.config, ids, inputs)
         if not (is_checked or torch.compiler.is_compiling()):
             cache.check_model(self.base_model, ids.numel())
         check_dense_prompt(cache.config, dense)
@@ -113,11 +127,13 @@ class StockModelMixin:
                 "In this release of transformers, this family's recurrent layers forget their state when they get "
                 "several new tokens. Pass them one at a time, or use generate() without drafts."
             )
-        cache.stock_forward = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense)
+        cache.stock_forward = context = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense)
         try:
             output = stock_forward(**inputs)
         finally:
             cache.stock_forward = None
+        if not context.written:
+            raise refusal("does not write to the cache that it is given")
         cache.end()
         return output
 
@@ -127,7 +143,28 @@ class StockModelMixin:
 class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
     def _makes_our_cache(self, generation_config: GenerationConfig) -> bool:
         is_plain = generation_config.cache_implementation in (None, "dynamic", "static")
+        # PEFT's virtual tokens enter by its own method, which the cache's record of the prompt would miss.
+        wrapper = getattr(vars(self).get("prepare_inputs_for_generation"), "__self__", None)
+        if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
+            return False
         return self._takes_our_cache and is_plain and generation_config.assistant_early_exit is None
+
+    def _resume(self, prompt: Prompt, generation_config: GenerationConfig, cache: FewKeysCache, n_ids: int) -> int:
+        limit = rope_limit(self.config)
+        if (prompt.length > limit) != (cache.metadata.seen > limit) and not cache.metadata.is_empty:
+            if prompt.first_given:
+                raise ValueError(f"This model rotates every key otherwise past {limit} tokens. Pass the whole prompt.")
+            cache.check_model(self.base_model)
+            cache.reset()
+        return super()._resume(prompt, generation_config, cache, n_ids)
+
+    def _inputs_on_our_cache(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
+        if is_our_cache(cache := given_cache(kwargs)) and inputs.get(CACHE_NAME) is None:
+            cache.reset()  # Phi-3 drops its cache where its RoPE changes, and reads every token again
+            kwargs["next_sequence_length"] = None
+            inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, **kwargs)
+        return inputs
 
     def _check_generation(self, cache: Any, model_kwargs: dict[str, Any]) -> None:
         self._check_cache(cache, model_kwargs.get("dense_prompt"))
@@ -141,12 +178,13 @@ class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
 def _subclass(stock_class: Any, mechanism: Any, is_converted: bool) -> Any:
     parameters = list(inspect.signature(stock_class.forward).parameters.values())[1:]
     names = tuple(x.name for x in parameters)
+    positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(stock_class.forward)  # generate and Trainer read the signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._attends_by_ours:
+        if not getattr(self, "_attends_by_ours", False) or len(args) > len(positional):
             return stock_class.forward(self, *args, **kwargs)
-        return self._forward({names[n]: x for n, x in enumerate(args)} | kwargs)
+        return self._forward(dict(**{positional[n]: x for n, x in enumerate(args)}, **kwargs))
 
     namespace = {
         **{name: getattr(stock_class, name) for name in ("__module__", "__qualname__", "__doc__")},
@@ -155,10 +193,26 @@ def _subclass(stock_class: Any, mechanism: Any, is_converted: bool) -> Any:
         "mechanism_class": mechanism,
         "cache_class": mechanism.cache_class,
         "forward_parameters": names,
-        "takes_keywords": parameters[-1].kind is inspect.Parameter.VAR_KEYWORD,
+        "takes_keywords": any(x.kind is x.VAR_KEYWORD for x in parameters),
+        "takes_any_cache": CACHE_NAME in names
+        and GenerationMixin._supports_default_dynamic_cache.__func__(stock_class),
     }
+    if stock_class.can_generate():
+        namespace["prepare_inputs_for_generation"] = _input_preparation(stock_class)
     mixins = [StockGenerationMixin if stock_class.can_generate() else StockModelMixin]
     return type(stock_class.__name__, (*mixins, *[ConvertedStockSaving] * is_converted, stock_class), namespace)
+
+
+def _input_preparation(stock_class: Any) -> Callable[..., Any]:
+    """PEFT keeps this method bound, and goes on calling it after the model has got its own class back."""
+
+    @functools.wraps(stock_class.prepare_inputs_for_generation)
+    def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, StockGenerationMixin):
+            return self._inputs_on_our_cache(*args, **kwargs)
+        return stock_class.prepare_inputs_for_generation(self, *args, **kwargs)
+
+    return prepare
 
 
 def _blank(*recipe: Any) -> PreTrainedModel:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..compat import CACHE_NAME
+from ..utils.devices import input_device
 
 _KNOWN: dict[tuple[type, str], bool] = {}
 
@@ -17,7 +18,7 @@ def resumes_recurrence(model: Any) -> bool:
     """Fills each kind of state with NaN in turn, which must then reach the output."""
 
     def reaches_output(kind: str) -> bool:
-        cache, tokens = model.cache_class(model.config), torch.arange(3, 7, device=model.device)[None]
+        cache, tokens = model.cache_class(model.config), torch.arange(3, 7, device=device)[None]
         cache.is_temporary = True
         model.forward(input_ids=tokens, **{CACHE_NAME: cache})
         tensors = [x for layer in cache.recurrent_layers.values() for x in layer.tensors.items()]
@@ -26,7 +27,8 @@ def resumes_recurrence(model: Any) -> bool:
         output = model.forward(input_ids=tokens, return_dict=True, **{CACHE_NAME: cache})
         return bool(output["logits" if "logits" in output else "last_hidden_state"].isnan().any())
 
-    if (key := (model.stock_class, model.device.type)) not in _KNOWN:
+    device = input_device(model.base_model)
+    if (key := (model.stock_class, device.type)) not in _KNOWN:
         _KNOWN[key] = True  # for the trials themselves
         try:
             resumes = reaches_output("conv") and reaches_output("recurrent")

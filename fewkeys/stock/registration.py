@@ -14,7 +14,7 @@ from ..modeling.backbone import FewKeysModel
 from .attention import stock_attention
 from .mask import stock_mask
 from .model import StockModelMixin, set_mechanism
-from .support import check_model
+from .support import check_layers, check_model
 
 
 def register_name(mechanism: type[FewKeysModel]) -> None:
@@ -55,7 +55,9 @@ def _patch_transformers() -> None:
         if is_init_check and is_stock(self.config):
             requested = _unless_converted(self.config, requested)
             if _mechanism(requested):
-                encoders = dict.fromkeys(self.config.sub_configs)  # they get their default
+                # The name has spread to the encoders, which get their default instead.
+                parts = {key: getattr(self.config, key, None) for key in self.config.sub_configs}
+                encoders = {key: None for key, x in parts.items() if x and x._attn_implementation == requested}
                 self.config._attn_implementation = encoders | {"": requested, "text_config": requested}
             _attach(self)
         return vet(self, requested, is_init_check)
@@ -63,12 +65,18 @@ def _patch_transformers() -> None:
     @functools.wraps(switch)
     def switch_ours_too(self: PreTrainedModel, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
         names = {"": attn_implementation} if isinstance(attn_implementation, str) else attn_implementation
-        if is_stock(self.config):
-            name = _unless_converted(self.config, names.get("text_config", names.get("")))
-            if mechanism := _mechanism(name):
-                check_model(mechanism.config_class, self)
-                attn_implementation = names | {"": name, "text_config": name}
-        switch(self, attn_implementation, *args, **kwargs)
+        name = names.get("text_config", names.get(""))
+        if is_stock(self.config) and (mechanism := _mechanism(name := _unless_converted(self.config, name))):
+            check_model(mechanism.config_class, self)
+            before = {"": self.config._attn_implementation, "text_config": _decoder_name(self)}
+            switch(self, names | {"": name, "text_config": name}, *args, **kwargs)
+            try:
+                check_layers(self, mechanism.config_class.mechanism)
+            except ValueError:
+                switch(self, before, *args, **kwargs)
+                raise
+        else:
+            switch(self, attn_implementation, *args, **kwargs)
         for model in self.modules():
             if isinstance(model, PreTrainedModel) and is_stock(model.config):
                 _attach(model)
@@ -88,9 +96,12 @@ def _unless_converted(config: PreTrainedConfig, requested: str | None) -> str | 
     return mechanism or requested
 
 
+def _decoder_name(model: PreTrainedModel) -> str:
+    return (getattr(model.config, "text_config", None) or model.config)._attn_implementation
+
+
 def _attach(model: PreTrainedModel) -> None:
-    name = (getattr(model.config, "text_config", None) or model.config)._attn_implementation
-    if mechanism := _mechanism(name):
+    if mechanism := _mechanism(name := _decoder_name(model)):
         check_model(mechanism.config_class, model)
         set_mechanism(model, mechanism)
         track_stock_model(model, name)

@@ -32,8 +32,8 @@ def refusal(cause: str) -> ValueError:
 def check_model(config_class: type[FewKeysConfig], model: PreTrainedModel) -> None:
     """Raises at load for what can be told from the model's class and config. Its layers may not exist yet."""
     config = model.config.get_text_config(decoder=True)
-    source = _source_of(type(model))
-    if config is model.config and (not model._can_set_attn_implementation() or "_ATTENTION_CLASSES[" in source):
+    family, source = _family_of(type(model))
+    if config is model.config and (not family._can_set_attn_implementation() or "_ATTENTION_CLASSES[" in source):
         raise refusal("does not use transformers' attention interface")
     if model.config.is_encoder_decoder or not getattr(config, "is_causal", True):
         raise refusal("is not a causal decoder")
@@ -51,17 +51,28 @@ def check_model(config_class: type[FewKeysConfig], model: PreTrainedModel) -> No
     warn_if_all_sliding(mechanism_config(config_class, model.config).dense_windows)
 
 
+def check_layers(model: PreTrainedModel, name: str) -> None:
+    """Raises for a built language model that would stay dense, as its layers follow other configs or none."""
+    layers = (x for x in model.modules() if hasattr(x, "layer_idx") and not isinstance(x, PreTrainedModel))
+    names = (getattr(getattr(layer, "config", None), "_attn_implementation", None) for layer in layers)
+    if model.can_generate() and name not in names:
+        raise refusal("has no numbered attention layers that follow its config or its text_config")
+
+
 def check_call(module: Any, keywords: Mapping[str, Any]) -> None:
-    """Raises for what shows only when a layer calls its attention function."""
-    for keyword, cause in _UNSUPPORTED.items():
-        if keywords.get(keyword) is not None and keywords[keyword] is not False:
-            raise refusal(cause)
+    """Raises for what shows only when a model or one of its layers is called."""
+    for keyword, value in keywords.items():
+        if keyword in _UNSUPPORTED and value is not None and value is not False:
+            raise refusal(_UNSUPPORTED[keyword])
     if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise refusal("is not a causal decoder")
 
 
-def _source_of(model_class: type) -> str:
+def _family_of(model_class: type[PreTrainedModel]) -> tuple[type[PreTrainedModel], str]:
+    """The class from whose file the layers come, and that file's text. A user's subclass counts as its parent."""
+    classes = [x for x in model_class.__mro__ if issubclass(x, PreTrainedModel)]
+    family = next((x for x in classes if x.__module__.startswith("transformers.models.")), model_class)
     try:
-        return inspect.getsource(sys.modules[model_class.__module__])
-    except (OSError, TypeError):  # defined in a notebook, say
-        return ""
+        return family, inspect.getsource(sys.modules[family.__module__])
+    except (KeyError, OSError, TypeError):  # defined in a notebook, say
+        return family, ""

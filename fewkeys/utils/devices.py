@@ -28,15 +28,24 @@ def is_slow(dtype: torch.dtype | None, device: torch.device) -> bool:
     return device.type == "cpu" and dtype in (torch.bfloat16, torch.float16) and not native
 
 
+def input_device(model: Any) -> torch.device:
+    """Where a language model's embeddings run."""
+    return _device_of(_decoder(model).get_input_embeddings())
+
+
 def layer_devices(model: Any, n_layers: int) -> list[torch.device]:
-    """Where a model's embeddings run, and then each of its layers. An offloaded one's weights lie elsewhere."""
-
-    def device_of(module: torch.nn.Module) -> torch.device:
-        hooks = (getattr(inner, "_hf_hook", None) for inner in module.modules())
-        device = next((x for hook in hooks if (x := getattr(hook, "execution_device", None)) is not None), None)
-        return next(module.parameters()).device if device is None else torch.device(device)
-
-    decoder = getattr(model, "decoder", None) or model.get_decoder()  # BART's is in a wrapper
-    first, modules = device_of(decoder.get_input_embeddings()), decoder.modules()
+    """Where a model's embeddings run, and then each of its layers."""
+    first, modules = input_device(model), _decoder(model).modules()
     indexed = {getattr(x, "layer_idx", None): x for x in modules if next(x.parameters(), None) is not None}
-    return [first, *(device_of(indexed[n]) if n in indexed else first for n in range(n_layers))]
+    return [first, *(_device_of(indexed[n]) if n in indexed else first for n in range(n_layers))]
+
+
+def _decoder(model: Any) -> Any:
+    return getattr(model, "decoder", None) or model.get_decoder()  # BART's is in a wrapper
+
+
+def _device_of(module: torch.nn.Module) -> torch.device:
+    """Where a module runs. An offloaded one's weights lie elsewhere."""
+    hooks = (getattr(inner, "_hf_hook", None) for inner in module.modules())
+    device = next((x for hook in hooks if (x := getattr(hook, "execution_device", None)) is not None), None)
+    return next(module.parameters()).device if device is None else torch.device(device)

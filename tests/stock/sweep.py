@@ -1,118 +1,51 @@
-"""Builds any of transformers' causal LMs tiny, and checks it under our names. As a script, it lists the outcomes."""
+"""Checks each of transformers' language models under our names.
 
+`python -m tests.stock.sweep [-v] [families]` lists the outcomes, with tracebacks if `-v`. With `--write`, it puts them
+into the manual.
+"""
+
+import argparse
 import copy
-import sys
 import tempfile
+import textwrap
+import traceback
 import warnings
-from dataclasses import fields
+from pathlib import Path
+from unittest import mock
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
-from tests.stock.families import BUDGETS, assert_differs
+from tests.stock.families import BUDGETS
+from tests.stock.tiny import build, tiny_config
 
-FAMILIES = sorted(name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if not name.startswith("fewkeys"))
+AUTO_CLASSES = {
+    **dict.fromkeys(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, AutoModelForImageTextToText),
+    **dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, AutoModelForCausalLM),
+}
+FAMILIES = sorted(AUTO_CLASSES)
 CACHES = {"nsa": fewkeys.NSACache, "memory_sparse": fewkeys.IndexCache}
-SERVED, OWN_CACHE, REFUSED, UNBUILT = "served", "served with its own cache", "refused", "not built"
+SERVED, OWN_CACHE, UNTESTED = "Served", "Served, with the family's own cache", "Not tested"
+PAGE = Path(__file__).parents[2] / "docs/families.md"
 
-DEPTH = 4
-SMALL = {
-    97: "vocab_size vocab_size_per_layer_input",
-    32: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim lru_width emb_dim mamba_d_ssm",
-    24: "intermediate_size ffn_dim d_ff n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size moe_intermediate_size "
-    "shared_expert_intermediate_size shared_intermediate_size dff intermediate_size_mlp expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size dense_intermediate_size block_ff_dim prefix_dense_intermediate_size",
-    DEPTH: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head "
-    "n_heads decoder_attention_heads encoder_attention_heads attention_heads num_heads num_experts n_routed_experts "
-    "num_local_experts moe_num_experts linear_num_value_heads rotary_dim zero_expert_num altup_num_inputs",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads num_global_key_value_heads",
-    8: "head_dim kv_channels kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim global_head_dim "
-    "linear_key_head_dim linear_value_head_dim mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads "
-    "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size hidden_size_per_layer_input laurel_rank mamba_dt_rank",
-    1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups num_dense_layers",
-    11: "sliding_window attention_window_size",
-    128: "max_position_embeddings n_positions original_max_position_embeddings max_target_positions",
-}
-SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
-MIXED = ["linear_attention", "full_attention"] * 2
-SPECIAL = {
-    "bamba": {"attn_layer_indices": [1, 3]},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "granitemoehybrid": {"layer_types": MIXED, "position_embedding_type": "rope"},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma3n_text": {"num_kv_shared_layers": 2},
-    "gemma4_text": {"num_kv_shared_layers": 2},
-    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "attention_head_dim": 16, "num_hidden_layers": 6},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
-}
 TOKENS = torch.randint(3, 90, (2, 37), generator=torch.Generator().manual_seed(0))
 COLUMNS = torch.arange(37)
 LEFT_PADDED = (torch.tensor([[5], [0]]) <= COLUMNS).long()
 
 
-def shrunk(default):
-    """Keywords for a tiny config of the same class."""
-    declared, depth = {field.name for field in fields(default)} | vars(default).keys(), None
-    small = {name: SIZES[name] for name in declared & SIZES.keys() if vars(default).get(name) or name == "head_dim"}
-    if "kv_lora_rank" in small:
-        small["num_key_value_heads"] = DEPTH
-    for name, value in vars(default).items():
-        if isinstance(value, PreTrainedConfig):
-            small[name] = type(value)(**shrunk(value))
-        elif name.endswith(("_token_id", "_token_index")) and value is not None:
-            small[name] = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}.get(name, 96)
-        elif name in ("layer_types", "mlp_layer_types", "layers_block_type") and value and name in declared:
-            kinds = list(dict.fromkeys(value))  # each kind that the family has, in turn
-            small[name] = [kinds[n % len(kinds)] for n in range(depth or DEPTH)]
-    if "is_decoder" in declared:
-        small["is_decoder"] = True
-    return small | SPECIAL.get(default.model_type, {})
-
-
-def tiny(family):
-    """With eager attention and weights that matter, or None if these sizes don't suit the family."""
-    try:
-        default = AutoConfig.for_model(family)
-        config = type(default)(**shrunk(default))
-        with torch.device("meta"):
-            if AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() > 2e7:
-                return None
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
-        for weight in model.parameters():
-            if weight.ndim == 2:
-                weight.data.normal_(std=weight.shape[1] ** -0.5)
-        return model if logits(model).isfinite().all() and generate(model) is not None else None
-    except Exception:
-        if "-v" in sys.argv:
-            raise
-        return None
-
-
-def loaded(source, name):
-    model = AutoModelForCausalLM.from_config(
-        copy.deepcopy(source.config), attn_implementation=name, dtype=torch.float32
-    )
-    model.load_state_dict(source.state_dict())
-    return model.eval()
-
-
 @torch.no_grad()
 def logits(model, tokens=TOKENS, **inputs):
-    return model(tokens, **inputs).logits
+    return model(input_ids=tokens, **inputs).logits
 
 
 def generate(model, tokens=TOKENS, mask=LEFT_PADDED, **options):
     fixed = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0, "disable_compile": True}
-    return model.generate(
-        tokens, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **fixed | options
-    )
+    fixed |= {"output_logits": True, "return_dict_in_generate": True}
+    return model.generate(input_ids=tokens, attention_mask=mask, **fixed | options)
 
 
 def is_close(actual, expected):
@@ -120,69 +53,154 @@ def is_close(actual, expected):
     return (actual - expected).abs().max() < 1e-3 * expected.abs().max().clamp(max=1)
 
 
-def outcome(source, mechanism):
-    """Raises AssertionError unless the model is refused, or right in every way that it is tried."""
+def eager_model(family, verbose=False, **changes):
+    """The config and its model, or None if transformers itself cannot run the family at these sizes."""
     try:
-        model = loaded(source, mechanism)
+        config = tiny_config(family, **changes)
+        with torch.device("meta"):
+            assert AUTO_CLASSES[family].from_config(copy.deepcopy(config)).num_parameters() < 2e7, "too large"
+        model = build(AUTO_CLASSES[family], config)
+        assert logits(model).isfinite().all() and generate(model).logits
+        return config, model
+    except Exception:
+        if verbose:
+            traceback.print_exc(-2)
+        return None
+
+
+def cause_of(error):
+    """Of a refusal. Any other error is a failure."""
+    start = "Sparse attention cannot serve this model: it "
+    if not str(error).startswith(start):
+        raise error
+    return "Refused: it " + str(error).removeprefix(start).partition(". ")[0]
+
+
+def outcome(family, verbose=False):
+    """The family's heading in the manual. Raises unless it is refused, or right in every way that it is tried."""
+    if not (built := eager_model(family, verbose)):
+        return outcome_at_full_size(family)
+    result = check(family, *built)
+    if "sliding_window" in vars(config := built[0]) and not result.startswith("Refused"):  # checkpoints have both
+        switch = {"use_sliding_window": True} if "use_sliding_window" in vars(config) else {}
+        if other := eager_model(family, sliding_window=None if config.sliding_window else 11, **switch):
+            check(family, *other, briefly=True)
+    return result
+
+
+def outcome_at_full_size(family):
+    """Without weights, only a refusal at load can show."""
+    try:
+        config = AutoConfig.for_model(family)
+        with torch.device("meta"):
+            AUTO_CLASSES[family].from_config(config, attn_implementation="nsa")
+    except Exception as error:
+        if "Sparse attention" in str(error):
+            return cause_of(error)
+    return UNTESTED
+
+
+def check(family, config, source, briefly=False):
+    try:
+        model = build(AUTO_CLASSES[family], config, "nsa")
+        model.load_state_dict(source.state_dict())
         logits(model, use_cache=False)
-        cache = generate(model).get(CACHE_NAME)
+        dense = generate(model)
     except ValueError as error:
-        assert "Sparse attention cannot serve" in str(error), error
-        return REFUSED
-    check_equals_dense(model, source)
-    model.config.fewkeys = BUDGETS[mechanism]
-    if not isinstance(cache, CACHES[mechanism]):
-        return OWN_CACHE
-    check_cache(model, source, CACHES[mechanism])
-    return SERVED
+        return cause_of(error)
+    references = [source]
+    if source._supports_sdpa:  # it differs from eager at padding, which recurrent layers may pass on
+        references.append(build(AUTO_CLASSES[family], config, "sdpa"))
+        references[1].load_state_dict(source.state_dict())
+    assert any(is_close(dense, generate(x)) for x in references), "generate"
+    check_equals_dense(model, references)
+    has_ours = isinstance(dense.get(CACHE_NAME), fewkeys.NSACache)
+    caches_exactly = is_close(generate(source), generate(source, use_cache=False))
+    for mechanism, cache_class in CACHES.items():
+        model.config.fewkeys = None
+        model.set_attn_implementation(mechanism)
+        assert is_close(generate(model), dense), mechanism
+        model.config.fewkeys = BUDGETS[mechanism]
+        sparse = generate(model)
+        if not all(cache_class(model.config).config.dense_windows):
+            assert (torch.stack(sparse.logits) - torch.stack(dense.logits)).abs().max() > 1e-4, "silently dense"
+        assert not caches_exactly or is_close(sparse, generate(model, use_cache=False)), "without a cache"
+        if has_ours and mechanism == "nsa" and not briefly:
+            check_cache(model, source, dense, sparse)
+    return SERVED if has_ours else OWN_CACHE
 
 
-def check_equals_dense(model, source):
-    """While the budget covers the input. Eager and SDPA differ at padding, which recurrent layers may pass on."""
-    references = [source, loaded(source, "sdpa")] if source._supports_sdpa else [source]
+def check_equals_dense(model, references):
+    """While the budget covers the input."""
+    source, lengths = references[0], [14, 23]
     mask = torch.stack([(COLUMNS >= 5) & (COLUMNS < 33), (COLUMNS < 9) | (COLUMNS >= 13)])
-    positions = torch.cat([torch.arange(14), torch.arange(23)])[None]
-    separate = torch.cat([logits(source, part) for part in TOKENS.split([14, 23], 1)], 1)
+    positions = torch.cat([torch.arange(n) for n in lengths])[None].expand(2, -1)
+    parts = zip(TOKENS.split(lengths, 1), positions.split(lengths, 1), strict=True)
+    separate = torch.cat([logits(source, tokens, position_ids=x) for tokens, x in parts], 1)
+    plain, padded = logits(source), [logits(x, attention_mask=mask.long())[mask] for x in references]
     for use_cache in (False, True):
-        assert is_close(logits(model, use_cache=use_cache), logits(source)), "plain"
-        ours, *theirs = (logits(x, attention_mask=mask.long(), use_cache=use_cache)[mask] for x in (model, *references))
-        assert any(is_close(ours, x) for x in theirs), "padded"
-        ours, theirs = (logits(x, position_ids=positions, use_cache=use_cache) for x in (model, source))
-        assert is_close(ours, separate) or is_close(ours, theirs), "packed"
-    assert any(is_close(generate(model), generate(x)) for x in references), "generate"
+        assert is_close(logits(model, use_cache=use_cache), plain), "plain"
+        ours = logits(model, attention_mask=mask.long(), use_cache=use_cache)[mask]
+        assert any(is_close(ours, x) for x in padded), "padded"
+        packed = {"position_ids": positions, "use_cache": use_cache}
+        ours = logits(model, **packed)
+        assert is_close(ours, separate) or is_close(ours, logits(source, **packed)), "packed"
 
 
-def check_cache(model, source, cache_class):
+def check_cache(model, source, dense, sparse):
     """Under a budget far below the length."""
-    expected = generate(model)
-    if not all(expected[CACHE_NAME].config.dense_windows):
-        assert_differs(1e2 * torch.stack(expected.logits), 1e2 * torch.stack(generate(source).logits))
-    if is_close(generate(source), generate(source, use_cache=False)):
-        assert is_close(expected, generate(model, use_cache=False)), "without a cache"
-    assert is_close(generate(model, cache_implementation="static"), expected), "static"
-    dense = generate(model, dense_prompt=True).logits[0]
-    assert is_close(dense, generate(source).logits[0]) or source._is_stateful, "dense_prompt"
-    cache, edited = cache_class(model.config), TOKENS.where(COLUMNS != 30, 5)
+    assert is_close(generate(model, cache_implementation="static"), sparse), "static"
+    assert is_close(generate(model, dense_prompt=True).logits[0], dense.logits[0]), "dense_prompt"
+    cache, edited = fewkeys.NSACache(model.config), TOKENS.where(COLUMNS != 30, 5)
     generate(model, TOKENS[:, :25], LEFT_PADDED[:, :25], max_new_tokens=1, min_new_tokens=1, **{CACHE_NAME: cache})
     assert is_close(generate(model, edited, **{CACHE_NAME: cache}), generate(model, edited)), "continued"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):  # which is slow on a busy disk
         cache.save(f"{folder}/cache")
-        cache = cache_class.load(f"{folder}/cache", model)
-        assert is_close(generate(model, **{CACHE_NAME: cache}), expected), "loaded, after an edit"
+        cache = fewkeys.NSACache.load(f"{folder}/cache", model)
+    assert is_close(generate(model, **{CACHE_NAME: cache}), sparse), "loaded, after an edit"
     assert is_close(generate(model, num_beams=2, **{CACHE_NAME: cache}), generate(model, num_beams=2)), "beams"
+    row = TOKENS[:1, :12].repeat(1, 3), LEFT_PADDED[1:, :36]
+    try:
+        drafted = generate(model, *row, prompt_lookup_num_tokens=3)
+    except ValueError as error:
+        assert "stateful" in str(error) or "recurrent" in str(error), error
+    else:
+        assert is_close(drafted, generate(model, *row)), "prompt lookup"
+
+
+def listed():
+    """The manual's heading for each family."""
+    sections = (section.partition("\n") for section in PAGE.read_text().split("\n## ")[1:])
+    return {name: heading for heading, _, body in sections for name in body.replace(",", " ").replace("`", "").split()}
+
+
+def write(outcomes):
+    page = PAGE.read_text().partition("\n## ")[0]
+    for heading in sorted(set(outcomes.values()), key=lambda x: (["Ser", "Ref", "Not"].index(x[:3]), x)):
+        names = ", ".join(f"`{name}`" for name, x in outcomes.items() if x == heading)
+        page += f"\n## {heading}\n\n{textwrap.fill(names, 120, break_on_hyphens=False)}\n"
+    PAGE.write_text(page)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=FAMILIES)
+    parser.add_argument("-v", action="store_true")
+    parser.add_argument("--write", action="store_true")
+    options, outcomes = parser.parse_args(), {}
+    warnings.simplefilter("ignore")
+    logging.set_verbosity_error()
+    for family in filter(AUTO_CLASSES.get, options.families):
+        try:
+            outcomes[family] = outcome(family, options.v)
+            print(family, outcomes[family], sep=": ", flush=True)
+        except Exception as error:
+            print(family, "FAILED", repr(error)[:200], sep=": ", flush=True)
+            if options.v:
+                traceback.print_exc(-4)
+    if options.write:
+        write(dict(sorted((({} if options.families == FAMILIES else listed()) | outcomes).items())))
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.set_verbosity_error()
-    for family in [name for name in sys.argv[1:] if name != "-v"] or FAMILIES:
-        try:
-            source = tiny(family)
-            print(family, *({outcome(source, name) for name in CACHES} if source else [UNBUILT]), sep=": ", flush=True)
-        except Exception as error:
-            import traceback
-
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            print(
-                family, "FAILED", repr(error)[:200], frame.filename.split("/")[-1], frame.lineno, sep=": ", flush=True
-            )
+    main()
