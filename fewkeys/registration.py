@@ -22,6 +22,8 @@ def register_mechanism(model_class: type[FewKeysForCausalLM], recipe: Recipe | N
         is_taken = function is not None and getattr(function, "func", function).__name__ != "stock_attention"
     if is_taken or name == "eager" or any(word in name for word in ("flash", "sdpa", "flex_attention")):
         raise ValueError(f'The name "{name}" is taken, or has a meaning of its own in transformers. Choose another.')
+    if any(x.config_class.model_type == config_class.model_type for other, x in MECHANISMS.items() if other != name):
+        raise ValueError(f'The model_type "{config_class.model_type}" is taken. Give {config_class.__name__} its own.')
     AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
     AutoModel.register(config_class, model_class.model_class, exist_ok=True)
     AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)

@@ -11,10 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fewkeys
+from fewkeys.cli import main
 from fewkeys.conversion.fitting import RECIPES
 from fewkeys.modeling.mechanisms import MECHANISMS
 from tests.data.words import BOS, word_tokenizer, words
-from tests.stock.families import BUDGETS, SIZES, assert_close, assert_differs, generated_logits, logits, tiny_model
+from tests.stock.families import BUDGETS, assert_close, assert_differs, generated_logits, logits, tiny_model
 
 ROOT, NAME = Path(__file__).parents[1], "HuggingFaceTB/SmolLM2-135M"
 
@@ -65,12 +66,41 @@ def test_routed_heads_on_their_own():
     assert not names["out"][~names["active"]].any()
 
 
-def test_the_contributed_mechanism_is_a_sliding_window():
-    names, stock = run_examples("CONTRIBUTING.md"), tiny_model("mistral")
-    config = names["RecentConfig"](**SIZES, n_recent=stock.config.sliding_window)
-    model = names["RecentForCausalLM"](config).eval()
-    model.load_state_dict(stock.state_dict())
-    assert_close(generated_logits(model), generated_logits(stock))
+@pytest.fixture
+def contributed():
+    yield run_examples("CONTRIBUTING.md")
+    del MECHANISMS["recent"]
+
+
+def test_the_contributed_mechanism_is_a_sliding_window_on_every_route(contributed):
+    expected = generated_logits(tiny_model("mistral"))
+    by_name = tiny_model("mistral", "recent", sliding_window=None)
+    assert_close(generated_logits(fewkeys.convert(by_name, "recent", n_recent=11)), expected)
+    by_name.config.fewkeys = {"n_recent": 11}
+    assert_close(generated_logits(by_name), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_the_commands_take_the_contributed_mechanism(contributed, family, capsys):
+    for part in tiny_model(family, num_hidden_layers=1), word_tokenizer():
+        part.save_pretrained("source")
+    Path("text.txt").write_text(words(range(3, 90)))
+    for line in (
+        "convert source --attention recent --set n_recent=3 --output converted",
+        "train converted --data text.txt --length 16 --max-steps 1 --lr 1e-9 --output trained --device cpu",
+        "generate trained --prompt w5 --max-new-tokens 2",
+    ):
+        main(line.split())
+    assert "tokens with recent" in capsys.readouterr().err
+    expected = tiny_model(family, "recent", num_hidden_layers=1, fewkeys={"n_recent": 3})
+    assert_close(logits(AutoModelForCausalLM.from_pretrained("trained")), logits(expected))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("nsa", "name"), ("my_sdpa", "name"), ("mine", "model_type")])
+def test_a_mechanism_cannot_take_anothers_place(name, cause):
+    config_class = type("MyConfig", (fewkeys.WindowConfig,), {"mechanism": name})
+    with pytest.raises(ValueError, match=f"The {cause} .* is taken"):
+        fewkeys.register_mechanism(type("Mine", (fewkeys.WindowForCausalLM,), {"config_class": config_class}))
 
 
 def test_pretrained(stand_in):

@@ -12,7 +12,7 @@ _GATES = ("branch_gate", "router")  # so few outputs that a low rank would save 
 
 
 def lora_config(model: nn.Module, **options: Any) -> "LoraConfig":
-    """A PEFT config that adapts every projection in the layers, and trains gates and memory slots in full.
+    """A PEFT config that adapts every projection in the layers, and trains gates and memory tokens in full.
 
     Keywords are `LoraConfig`'s. Lists of targets, such as `modules_to_save=["lm_head"]`, are added to ours.
     """

@@ -28,8 +28,8 @@ def variants(plan: Plan) -> dict[str, dict[str, Any]]:
         "mosrah_rope_parameters": dict(ROPE),
     }
     return {
-        "dense": {"model_type": "llama"},
-        "window only": {"model_type": "mistral", "sliding_window": plan.window},
+        "dense": {"model_type": "fewkeys_dense"},
+        "window only": {"model_type": "fewkeys_window", "window_size": plan.window, "n_sink": 0},
         "nsa": {
             "model_type": "fewkeys_nsa",
             "compress_block_size": plan.block,

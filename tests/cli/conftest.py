@@ -15,9 +15,9 @@ def shelf(tmp_path_factory):
     """Models with tokenizers, and a text in which each word follows from the one before."""
     root = tmp_path_factory.mktemp("shelf")
     llama = tiny_model("llama", num_hidden_layers=2)
-    saved = {"llama": llama, "gpt2": tiny_model("gpt2"), "ours": fewkeys.convert(llama, "nsa", **BUDGETS["nsa"])}
+    saved = {"llama": llama, "gemma2": tiny_model("gemma2"), "ours": fewkeys.convert(llama, "nsa", **BUDGETS["nsa"])}
     saved |= {"half": tiny_model("llama", num_hidden_layers=2).to(torch.bfloat16), "foreign": llama}
-    saved["slotless"] = fewkeys.convert(llama, "memory_sparse")
+    saved["memoryless"] = fewkeys.convert(llama, "memory_sparse")
     for name, model in saved.items():
         model.save_pretrained(root / name)
         word_tokenizer(letter="x" if name == "foreign" else "w").save_pretrained(root / name)

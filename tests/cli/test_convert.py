@@ -34,7 +34,8 @@ def test_a_fit_takes_its_options_and_prints_its_report(command, device):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("gpt2 --output out", "not gpt2"),
+        ("gemma2 --output out", "soft-caps"),
+        ("gemma2 --output out --attention mosrah --data text.txt", "not gemma2"),
         ("ours --output out", "a fewkeys model already"),
         ("./lama --output out", "is not a folder"),
         ("llama --output ours", "already holds a model"),

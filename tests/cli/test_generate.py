@@ -84,15 +84,14 @@ def test_prints_what_the_library_generates(generate, mechanism, folder, family, 
     assert re.search(rf"44 prompt tokens, 6 new\n.*\n{mechanism} .*\nstock sdpa .*\n$", err)
 
 
-def test_a_dense_prompt_starts_as_the_source_does(generate, folders, capsys):
+def test_a_dense_prompt_starts_as_the_source_does(generate, folders):
     out = generate("ours --dense-prompt --prompt", PROMPT).out
     prompt, model = torch.tensor([[BOS, *PROMPT_TOKENS]]), load_whole(folders / "ours")
     assert out.split() == words(model.generate(prompt, dense_prompt=True, max_new_tokens=6)[0, -6:].tolist()).split()
     assert out.split()[0] == continuation(tiny_model("llama")).split()[0]
     assert out != continuation(model)
-    with pytest.raises(SystemExit):
-        generate("olmo2 --dense-prompt --prompt", PROMPT)
-    assert "--dense-prompt needs a model" in capsys.readouterr().err
+    out = generate("budgeted --dense-prompt --no-compare --prompt", PROMPT).out
+    assert out.split()[0] == continuation(tiny_model("olmo2")).split()[0]
 
 
 def test_a_setting_changes_only_its_part_of_a_saved_budget(generate):
@@ -195,7 +194,7 @@ def test_sampling_follows_the_seed(generate):
         ("llama --prompt w5 --attention mosrah", "mosrah"),
         ("ours --prompt w5 --attention nsa", "memory_sparse model"),
         ("ours --prompt w5 --set sparse_topk=9", "saved settings"),
-        ("olmo2 --prompt w5 --set max_position_embeddings=999", "needs a model that"),
+        ("olmo2 --prompt w5 --set max_position_embeddings=999", "needs our backbone"),
         ("llama --prompt w5 --set topk", "NAME=VALUE"),
         ("llama --prompt w5 --set topk=3", "no setting topk"),
         ("llama --prompt w5 --set dtype=float16", "--dtype"),

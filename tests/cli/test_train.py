@@ -65,8 +65,8 @@ def test_a_bfloat16_checkpoint_takes_steps_too_small_for_its_type(command):
 
 
 def test_memory_tokens_can_be_added_to_a_converted_model(command):
-    command(f"train slotless --set n_memory_tokens=4 {DATA} --output out --max-steps 1 --save-strategy no")
-    before, after = weights("slotless"), weights("out")
+    command(f"train memoryless --set n_memory_tokens=4 {DATA} --output out --max-steps 1 --save-strategy no")
+    before, after = weights("memoryless"), weights("out")
     assert any(".memory_" in name for name in after.keys() - before.keys())
     torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=1e-3)
 
@@ -124,7 +124,7 @@ def test_a_run_that_diverges_saves_no_model(command, capsys):
         ("--tokenizer llama", "--attention"),
         (f"--attention nsa {NEW} --set hiden_size=8", "no setting hiden_size"),
         (f"--attention nsa {NEW} --set vocab_size=50", "it gives 96, and the model's end at 49"),
-        ("gpt2", "not gpt2"),
+        ("gemma2", "soft-caps"),
         ("ours --attention mosrah", "cannot become mosrah"),
         ("ours --set intermediate_size=8", "would change or add weights"),
         ("ours --length 129", "max_position_embeddings"),
@@ -134,7 +134,6 @@ def test_a_run_that_diverges_saves_no_model(command, capsys):
         ("ours --data txet.txt", "no file or folder 'txet.txt'"),
         ("ours --data llama", "is a model, not data"),
         ("ours --data short.txt text.txt --eval-data text.txt", "in both --data and --eval-data"),
-        ("ours --teacher gpt2", "not gpt2"),
         ("ours --teacher foreign", "tokenizer is not the student's"),
         ("ours --teacher-weight 0.3", "needs a --teacher"),
         ("ours --teacher llama --teacher-weight 1 --label-smoothing-factor 0.1", "Label smoothing"),

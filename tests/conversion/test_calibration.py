@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import fewkeys
 from fewkeys.conversion import calibration
 from fewkeys.conversion.allocation import Choice, cheapest
-from fewkeys.conversion.ending import Ending
+from fewkeys.conversion.sensitivity import SensitivityProbe
 from tests.data.words import word_tokenizer, words
 from tests.stock.families import BUDGETS as TIGHT
 from tests.stock.families import TOKENS, assert_close, logits, tiny_model
@@ -27,8 +27,8 @@ def keys(model):
 
 
 @settings(max_examples=40)
-@given(seed=st.integers(0, 999), n_runs=st.integers(2, 4), budget=st.integers(4, 12))
-def test_the_allocation_is_the_best_of_all(seed, n_runs, budget):
+@given(seed=st.integers(0, 999), n_groups=st.integers(2, 4), budget=st.integers(4, 12))
+def test_the_allocation_is_the_best_of_all(seed, n_groups, budget):
     draw = iter(torch.rand(99, generator=torch.Generator().manual_seed(seed)).tolist())
     spans = [(a, b) for a, b in itertools.combinations(range(5), 2) if b - a <= 2]
     choices = [Choice(a, b, n, n * (b - a), next(draw)) for a, b in spans for n in (1, 2, 3)]
@@ -36,29 +36,29 @@ def test_the_allocation_is_the_best_of_all(seed, n_runs, budget):
     def allowed(plan):
         stops = [0, *(choice.stop for choice in plan)]
         covers = [choice.first for choice in plan] == stops[:-1] and stops[-1] == 4
-        return covers and len(plan) <= n_runs and sum(choice.price for choice in plan) <= budget
+        return covers and len(plan) <= n_groups and sum(choice.cost for choice in plan) <= budget
 
     plans = filter(allowed, (plan for n in (2, 3, 4) for plan in itertools.combinations(sorted(choices), n)))
-    best = min(plans, key=lambda plan: sum(choice.harm for choice in plan))
-    assert cheapest(choices, 4, n_runs, budget) == list(best)
+    best = min(plans, key=lambda plan: sum(choice.error for choice in plan))
+    assert cheapest(choices, 4, n_groups, budget) == list(best)
 
 
 @every_mechanism
 @torch.no_grad()
-def test_an_ending_predicts_what_a_real_model_does(mechanism):
-    """With only the last layer sparse, the keys before the ending really are dense attention's."""
+def test_a_probe_predicts_what_a_real_model_does(mechanism):
+    """With only the last layer sparse, the keys before the queries really are dense attention's."""
     source, budget = tiny_model("qwen2"), TIGHT[mechanism]
     pattern = {"index_topk_freq": 1} if mechanism == "memory_sparse" else {}
     per_layer = {name: [99, 99, 99, value] for name, value in budget.items() if "block" not in name}
     real = fewkeys.convert(source, mechanism, **budget | per_layer, **pattern)
     dense, sparse = (logits(model, TOKENS[:1])[0, -9:].log_softmax(1) for model in (source, real))
     model = fewkeys.convert(source, mechanism, **budget)
-    ending = Ending(model, TOKENS[0], 9)
-    (heads,) = ending.sparse(model.config, [3])
+    probe = SensitivityProbe(fewkeys.convert(source, "dense"), TOKENS[0], 9)
+    (heads,) = probe.sparse(model.config, [3])
     expected = (dense.exp() * (dense - sparse)).sum(1)
     assert expected.max() > 1e-3
-    assert_close(ending.divergence(3, heads), expected)
-    assert_close(ending.divergence(1, ending.ends[1][2]), torch.zeros(9))
+    assert_close(probe.divergence(3, heads), expected)
+    assert_close(probe.divergence(1, probe.calls[1].out), torch.zeros(9))
 
 
 @every_mechanism
@@ -87,7 +87,7 @@ def test_every_type_calibrates(mechanism, dtype):
 @every_mechanism
 def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch):
     def most_harmful(choices, *limits):
-        return cheapest([choice._replace(harm=-choice.harm) for choice in choices], *limits)
+        return cheapest([choice._replace(error=-choice.error) for choice in choices], *limits)
 
     source = tiny_model("llama")
     monkeypatch.setattr(calibration, "cheapest", most_harmful)
@@ -98,11 +98,11 @@ def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch):
 
 
 def test_the_result_is_checked_on_tokens_that_the_search_did_not_predict():
-    passage, n_ending = torch.arange(1000, 1120), 30
+    passage, n_queries = torch.arange(1000, 1120), 30
     trial = calibration._trial(passage, 97)
-    text = trial[-n_ending:][trial[-n_ending:] >= 1000]
+    text = trial[-n_queries:][trial[-n_queries:] >= 1000]
     assert trial.shape == passage.shape and trial[0] == passage[0]
-    assert len(text) >= n_ending // 2 and text.max() < passage[-n_ending]
+    assert len(text) >= n_queries // 2 and text.max() < passage[-n_queries]
     assert torch.isin(trial[-6:], trial[: len(trial) // 2 + 1]).all() and trial[-6:].max() < 97
 
 

@@ -110,7 +110,7 @@ def test_dtype(dtype, expected, tmp_path):
         assert {weight.dtype for weight in model.parameters()} == {model.config.dtype} == {expected}
 
 
-def test_added_memory_slots_start_unnoticed():
+def test_added_memory_tokens_start_unnoticed():
     source = tiny_model("llama")
     model = fewkeys.convert(source, "memory_sparse", n_memory_tokens=4)
     assert 0.01 < model.model.layers[0].self_attn.memory_keys.weight.std() < 0.03
@@ -151,17 +151,25 @@ def test_mechanisms_with_new_weights_are_refused_without_data(mechanism):
 
 
 @pytest.mark.parametrize(
-    ("family", "fields", "message"),
+    ("family", "fields", "obstacle"),
     [
         ("gpt2", {}, "not gpt2"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "total length"),
-        ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "unquantised"),
     ],
 )
-def test_other_sources_are_refused(family, fields, message):
-    with pytest.raises(ValueError, match=f'{message}.*attn_implementation="nsa"'):
-        fewkeys.convert(tiny_model(family, **fields), "nsa")
+def test_what_our_backbone_cannot_express_keeps_its_class_and_takes_only_a_budget(family, fields, obstacle):
+    source = tiny_model(family, **fields)
+    model = fewkeys.convert(source, "nsa", **BUDGETS["nsa"])
+    assert isinstance(model, type(source))
+    assert_close(logits(model), logits(sparse_model(family, "nsa", **fields)))
+    with pytest.raises(ValueError, match=f"n_memory_tokens needs our backbone.*{obstacle}"):
+        fewkeys.convert(source, "memory_sparse", n_memory_tokens=4)
+
+
+def test_a_model_that_is_not_causal_is_refused():
+    with pytest.raises(ValueError, match="not a causal decoder"):
+        fewkeys.convert(tiny_model("llama", is_causal=False), "nsa")
 
 
 def test_a_model_without_a_head_is_refused():

@@ -118,7 +118,7 @@ def test_a_poor_fit_raises_and_keeps_the_work(mechanism, monkeypatch):
 
 
 @pytest.mark.parametrize(("idle", "sets"), [([2], [1, 2, 1]), ([1, 3], [2, 2]), ([2, 3], [1, 3])])
-def test_the_layers_that_cost_nothing_are_the_ones_that_borrow(idle, sets):
+def test_the_layers_that_cost_nothing_are_the_ones_that_share(idle, sets):
     source = tiny_model("llama")
     for n in idle:
         source.model.layers[n].self_attn.o_proj.weight.data.zero_()

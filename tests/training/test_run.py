@@ -71,7 +71,7 @@ def test_a_step_mixes_text_teacher_and_router_whatever_the_batching(
 
 def test_held_out_rows_are_spread_and_not_trained_on():
     texts = Dataset.from_dict({"text": [words(range(3, 402))]})
-    rows, held_out, _ = split_rows(texts, None, word_tokenizer(402, adds_bos=False), 4, None)
+    rows, held_out, _ = split_rows(texts, None, word_tokenizer(402, adds_bos=False), 4, None, packs=True)
     firsts = [[int(row["input_ids"][0]) for row in part] for part in (rows, held_out)]
     assert firsts[1] == [103, 303]
     assert sorted(firsts[0] + firsts[1]) == list(range(3, 402, 4))
