@@ -18,14 +18,15 @@ from ..ops.layout import Layout
 from ..ops.modes import is_transformed
 from ..utils.devices import layer_devices
 from .file import read_cache_file, write_cache_file
-from .fingerprint import Fingerprint, check_same_settings, fingerprint, format_1_fingerprint
+from .fingerprint import Fingerprint, check_same_settings, fingerprint, format_1_fingerprint, is_small
 from .layer import CacheLayer
 from .metadata import SequenceMetadata
 from .recurrent import RecurrentLayer, recurrent_layers
 from .storage import Bounds, select_rows
 
 _BACKBONE_FIELDS = ("mechanism", "vocab_size", "hidden_size", "num_hidden_layers", "num_key_value_heads", "head_dim")
-_MOST_SNAPSHOTS = 3
+_MOST_SNAPSHOTS = 4
+_LONG_PROMPT = 1024  # tokens, beside which reading every weight once more is not noticed
 
 Snapshot = list[dict[str, Tensor]]  # for each layer, what later tokens overwrite
 
@@ -61,6 +62,7 @@ class FewKeysCache(Cache):
         self.recurrent_layers = recurrent_layers(config) if is_stock(config) else {}
         self.is_recording = self.is_drafting = self.mid_forward = False
         self.is_temporary = False  # it lives for one call of generate, so no other model or prompt can meet it
+        self.is_implicit = False  # until it is filled: the model made it by default, so it will most likely be dropped
         self.fingerprint: Fingerprint | None = None  # of the model when it filled the cache
         self.snapshots: dict[int, Snapshot] = {}  # by column, where windows or recurrent layers can go back to
         self.stock_forward: StockForward | None = None
@@ -85,7 +87,11 @@ class FewKeysCache(Cache):
         if given is None:
             if use_cache is None:
                 use_cache = not model.training and getattr(model.config.get_text_config(), "use_cache", False)
-            return cls(model.config) if use_cache and not checkpointing else None
+            if checkpointing or not use_cache:
+                return None
+            cache = cls(model.config)
+            cache.is_implicit = True
+            return cache
         # By name: a checkpoint's copy of this code and the installed package may meet in one process.
         if getattr(given, "mechanism", None) != (mechanism := cls.config_class.mechanism):
             raise ValueError(
@@ -97,7 +103,10 @@ class FewKeysCache(Cache):
         return given
 
     def check_model(self, model: PreTrainedModel, n_tokens: float = math.inf) -> None:
-        """Raises unless this model, without its head, is the one that filled the cache. An empty cache adopts it."""
+        """Raises unless this model, without its head, is the one that filled the cache. An empty cache adopts it.
+
+        `n_tokens` is what the forward reads, in all rows.
+        """
         self._check_whole()
         config = mechanism_config(self.config_class, model.config)
         is_empty = self.batch_size == -1
@@ -105,12 +114,14 @@ class FewKeysCache(Cache):
             self._build(config)  # the settings have changed since the cache was built
         check_same_settings(self.signature, _signature(config))
         self.config = config
-        if is_transformed():  # torch.func has put tensors without storage in the weights' place
+        # generate checks before the first draft, and torch.func puts tensors without storage in the weights' place.
+        if self.is_drafting or is_transformed():
             return
         if is_empty and not self.is_temporary:
-            self.fingerprint = fingerprint(model, config, n_tokens)
+            quick = self.is_implicit and n_tokens < _LONG_PROMPT and not is_small(model)
+            self.fingerprint, self.is_implicit = fingerprint(model, config, quick), False
         elif self.fingerprint is not None:
-            self.fingerprint.check_same(fingerprint(model, config, n_tokens))
+            self.fingerprint.check_same(fingerprint(model, config, quick=n_tokens == self.batch_size))  # a decode step
 
     def check_batch(self, batch_size: int) -> None:
         self._check_whole()

@@ -22,9 +22,7 @@ _NO_EFFECT_ON_KEYS = {
     *("pad_token_id", "bos_token_id", "eos_token_id", "card_metadata", "output_router_logits"),
     *(field.name for field in fields(PreTrainedConfig)),
 }
-# Reading every weight takes about as long as a decode step, which is not noticed beside this many tokens,
-_MANY_TOKENS = 1024
-_SMALL_MODEL = 2**24  # or on a model with no more weights than this.
+_SMALL_MODEL = 2**24  # weights
 
 
 class Fingerprint(NamedTuple):
@@ -56,27 +54,31 @@ def check_same_settings(cached: dict[str, Any], current: dict[str, Any]) -> None
 
 
 class _Known(NamedTuple):
-    versions: list[tuple[int, int]]
+    versions: list[object]
     weights: dict[str, int | None]
 
 
 _KNOWN: "weakref.WeakKeyDictionary[nn.Module, _Known]" = weakref.WeakKeyDictionary()
 
 
-def fingerprint(model: PreTrainedModel, config: FewKeysConfig, n_tokens: float = math.inf) -> Fingerprint:
+def fingerprint(model: PreTrainedModel, config: FewKeysConfig, quick: bool = False) -> Fingerprint:
     """The settings, the adapters in use and a checksum of every weight of a model without its head.
 
-    For a forward of few tokens, a large model's checksums are reused unless PyTorch has counted an edit. It counts none
-    through `.data`, so whatever can afford it leaves `n_tokens` out.
+    Reading every weight takes about as long as a decode step. With `quick`, the last checksums are reused unless
+    PyTorch has counted an edit or PEFT has merged an adapter. It counts none through `.data`.
     """
     modules = list(model.named_modules())
-    held = [tensor for _, module in modules for tensor in _own_tensors(module).values()]
-    versions = [(id(x), 0 if x.is_inference() else x._version) for x in held]
+    versions = [_version(tensor) for _, module in modules for tensor in _own_tensors(module).values()]
+    versions += [list(merged) for _, module in modules if (merged := vars(module).get("merged_adapters"))]
     known = _KNOWN.get(model)
-    is_cheap = n_tokens >= _MANY_TOKENS or (n_tokens > 1 and sum(x.numel() for x in held) <= _SMALL_MODEL)
-    if is_cheap or known is None or known.versions != versions:
+    if not quick or known is None or known.versions != versions:
         known = _KNOWN[model] = _Known(versions, _checksums(model, checksum))
     return Fingerprint(_settings(model, config) | {"adapter": _adapters(modules)}, known.weights)
+
+
+def is_small(model: nn.Module) -> bool:
+    """Whether its checksums cost little beside any prompt."""
+    return sum(weight.numel() for weight in model.parameters()) <= _SMALL_MODEL
 
 
 def format_1_fingerprint(model: PreTrainedModel, config: FewKeysConfig) -> Fingerprint:
@@ -102,6 +104,13 @@ def checksum(tensor: Tensor) -> Tensor:
     if len(words) > 2**16:  # one pass at the speed of memory; no row of so large a weight is shorter
         words = words.view(-1, math.gcd(len(words), 32)).sum(1)
     return ((words >> 29).bitwise_xor_(words) * torch.arange(1, 2 * len(words) + 1, 2, device=words.device)).sum()
+
+
+def _version(tensor: Tensor) -> object:
+    if tensor.is_meta:  # offloaded, and a new object after every forward
+        return None
+    address = tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) else 0
+    return id(tensor), address, 0 if tensor.is_inference() else tensor._version
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:

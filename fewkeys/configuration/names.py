@@ -3,21 +3,42 @@
 import difflib
 import functools
 import re
+from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-# A key with one of these words can hardly be about anything but the attention or the model's shape.
-_OUR_WORDS = re.compile(
-    r"(^|_)(nsa|mosrah|fewkeys|top_?k|windows?|budget|sinks?|blocks?|sparse|sparsity|select(ed)?|compress|summaries"
-    r"|gate|routing|router|ternary|slots?|scope|kv|heads?|layers?|memory_(tokens|size|bias))(_|$)"
-)
-_TRANSFORMERS_OWN = {"pruned_heads", "per_layer_config", "top_k", "rope_theta", "num_nextn_predict_layers"}
+from transformers import PreTrainedConfig
+
+# A key with one of these words can hardly be about anything but our attention.
+_OUR_WORDS = re.compile(r"(^|_)(nsa|mosrah|fewkeys|top_?k|windows?|budget|sinks?|sparse|summaries|ternary)(_|$)")
+# Other tools use these too, as in medusa_num_heads, so they count only among words that our fields have.
+_SHAPE_WORDS = {
+    *("block", "select", "selected", "compress", "compression", "gate", "routing", "router", "slot", "scope", "kv"),
+    *("head", "layer", "memory", "sparsity", "index", "local", "recent"),
+}
+_FILLERS = {"type", "k", "count", "length", "len", "number", "of", "per", "query", "ratio", "stride", "frequency"}
+_TRANSFORMERS_OWN = {"pruned_heads", "per_layer_config", "top_k", "rope_theta", "rope_scaling"}
 
 
 @functools.cache
 def looks_like_a_setting(name: str, config_class: Any) -> bool:
-    """Whether `name`, which the class does not have, was probably meant as one of its fields."""
+    """Whether `name`, which the class does not have, was probably meant as a field of this or another mechanism."""
     if name.startswith("_") or name in _TRANSFORMERS_OWN or hasattr(config_class, name):
         return False
-    own = [field.name for field in fields(config_class)]
-    return bool(_OUR_WORDS.search(name.lower()) or difflib.get_close_matches(name.lower(), own, cutoff=0.85))
+    root = [cls for cls in config_class.__mro__ if hasattr(cls, "cache_fields")][-1]
+    known = {field.name for cls in _family(root) for field in fields(cls)}
+    known -= {field.name for field in fields(PreTrainedConfig)}
+    if _OUR_WORDS.search(name := name.lower()) or difflib.get_close_matches(name, known, cutoff=0.85):
+        return True
+    words = _words(name)
+    return bool(words & _SHAPE_WORDS) and words <= _words("_".join(known)) | _SHAPE_WORDS | _FILLERS
+
+
+def _family(cls: Any) -> Iterator[Any]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)
+
+
+def _words(name: str) -> set[str]:
+    return {re.sub(r"(?<!s)s$", "", word) for word in name.split("_")}  # in the singular

@@ -16,6 +16,7 @@ from .prompt import Prompt, media_of
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
 _QUESTION = 256  # tokens: the next prompt is expected to part from this one no further back than that
+_FEW_TOKENS = 16  # reading them again costs less than one more forward
 
 
 def is_our_cache(cache: object) -> bool:
@@ -36,6 +37,14 @@ def _rounded_capacity(needed: int) -> int:
     """One of eight sizes per doubling, so that prompts of similar length share a compiled step."""
     step = max(256, 1 << needed.bit_length() >> 4)
     return -(-needed // step) * step
+
+
+def _snapshot_columns(start: int, shared: int, length: int) -> list[int]:
+    """Where the next prompt may part from this one, which is read from `start` and shared a prefix with the last."""
+    columns = [end - _QUESTION for end in (shared, length) if end > start + 2 * _QUESTION]
+    if shared > start + _FEW_TOKENS:
+        columns.append(min(shared, length - 1))
+    return [*columns, length]
 
 
 class CachedGenerationMixin(GenerationMixin):
@@ -67,7 +76,8 @@ class CachedGenerationMixin(GenerationMixin):
         if is_our_cache(cache) and cache.batch_size in (1, len(mask)) and inputs_tensor.ndim == 2:
             ids, _, live = (x.to(mask.device) for x in cache.metadata.tokens.first(mask.shape[1]))
             same = ((ids == inputs_tensor[:, : ids.shape[1]]) | (ids <= UNKNOWN)).cumprod(1).bool()
-            mask[:, : ids.shape[1]] = live.where(same, mask[:, : ids.shape[1]])
+            is_known = same & (ids >= UNKNOWN)  # a hash may stand for another token than the prompt's
+            mask[:, : ids.shape[1]] = live.where(is_known, mask[:, : ids.shape[1]])
         return mask
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
@@ -109,6 +119,7 @@ class CachedGenerationMixin(GenerationMixin):
             if generation_config.cache_implementation == "static":
                 capacity = chosen if chosen >= max_cache_length else _rounded_capacity(max_cache_length)
             model_kwargs[CACHE_NAME] = cache = self.cache_class(self.config, capacity)
+            cache.is_implicit = True
             cache.is_temporary = bool(generation_config.is_assistant or not generation_config.return_dict_in_generate)
             if generation_config.is_assistant:
                 cache.is_drafting = True
@@ -138,11 +149,12 @@ class CachedGenerationMixin(GenerationMixin):
         unused = {} if is_first_iteration else dict.fromkeys(["inputs_embeds", *media_of(model_kwargs)])
         length = prompt_length(generation_config, model_kwargs, input_ids)
         prompt = Prompt(self, input_ids, length, model_kwargs | unused)
+        # Only the last forward's hidden states are returned, and nobody has asked to reuse an implicit cache.
+        may_split = cache.needs_snapshots and not (cache.is_implicit or generation_config.output_hidden_states)
         shared = self._resume(prompt, generation_config, cache, input_ids.shape[1])
         model_kwargs["cache_is_checked"] = True
         start = cache.metadata.seen
-        # Where the document probably ends, a cache that cannot go back by itself gets a snapshot.
-        stops = [end - _QUESTION for end in (shared, length) if cache.needs_snapshots and end > start + 2 * _QUESTION]
+        stops = _snapshot_columns(start, shared, length) if may_split else [length]
         chunks = prompt.chunks(start, stops, generation_config.prefill_chunk_size)
         for chunk in chunks if len(chunks) == 1 or self._continues_in_one_pass(cache) else [range(start, length)]:
             end = chunk.stop - length or None

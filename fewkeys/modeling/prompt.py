@@ -74,19 +74,23 @@ class Prompt:
         n_columns = min(cached.ids.shape[1], self.length)
         ours = Tokens(*(x.to(cached.ids.device) for x in self.tokens.first(n_columns)))
         if self.first_given or (cached.ids == UNKNOWN).any():  # then rows cannot be told apart
-            cache.check_batch(n_rows)
+            if len(cached.ids) > 1:
+                cache.check_batch(n_rows)
             if (cached.ids[:, n_columns:] == UNKNOWN).any():
                 raise _too_short(cached.ids.shape[1], self.length)
-            return None, int(common_prefix(*self._comparable(cached.first(n_columns), ours)).min())
+            rows = None if len(cached.ids) == n_rows else torch.zeros(n_rows, dtype=torch.long)
+            return rows, int(common_prefix(*self._comparable(cached.first(n_columns), ours)).min())
         cached, ours = self._comparable(cached.first(n_columns), ours)
-        if len(cached.ids) == n_rows and (own := common_prefix(cached, ours)).min() >= n_columns - 1:
-            return None, int(own.min())
+        own = int(common_prefix(cached, ours).min()) if len(cached.ids) == n_rows else -1
+        if own >= max(n_columns - 1, 0):
+            return None, own
         lengths, rows = torch.stack(
             [common_prefix(cached.rows(slice(n, n + 1)), ours) for n in range(len(cached.ids))]
         ).max(0)
         if lengths.max() < 2 < cache.metadata.seen / self.length and (cached.live[rows] == ours.live).all():
             raise _too_short(cache.metadata.seen, self.length)  # most likely a question without its document
-        return rows, int(lengths.min())
+        shared = int(lengths.min())
+        return None if own == shared else rows, shared  # selecting rows copies the whole cache
 
     def _comparable(self, cached: Tokens, prompt: Tokens) -> tuple[Tokens, Tokens]:
         """Makes the same token equal where one side has its id, and the other a hash."""
@@ -99,8 +103,9 @@ class Prompt:
 
         def hashes(tokens: Tokens) -> Tokens:
             is_id = (tokens.ids >= 0) & (tokens.ids < embed.weight.shape[0])
-            hashed = embedding_hashes(embed(tokens.ids * is_id)).to(is_id.device)
-            return tokens._replace(ids=hashed.where(is_id, tokens.ids))
+            distinct, places = (tokens.ids * is_id).unique(return_inverse=True)
+            hashed = embedding_hashes(embed(distinct[None]))[0].to(is_id.device)
+            return tokens._replace(ids=hashed[places].where(is_id, tokens.ids))
 
         return hashes(cached), hashes(prompt)
 

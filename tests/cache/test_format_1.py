@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.contract.cases import CLASSES
 from tests.contract.harness import cached_logits, logits_of
+from tests.generation.support import generate, recorded_lengths, refused
 
 BACKBONE = dict(
     vocab_size=17, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, head_dim=4
@@ -24,10 +25,17 @@ MASK = (torch.arange(18) >= torch.tensor([[0], [3]])).long()
 SAVED = 13  # columns
 
 
-@torch.no_grad()
 def exact_model(mechanism):
-    """Its weights come from integers, so they have the same bits on every machine."""
-    model = AutoModelForCausalLM.from_config(CLASSES[mechanism][0](**BACKBONE, **FIELDS[mechanism]))
+    return with_exact_weights(AutoModelForCausalLM.from_config(CLASSES[mechanism][0](**BACKBONE, **FIELDS[mechanism])))
+
+
+def stored_cache(mechanism, model):
+    return model.cache_class.load(Path(__file__).with_name("format_1") / f"{mechanism}.safetensors", model)
+
+
+@torch.no_grad()
+def with_exact_weights(model):
+    """They come from integers, so they have the same bits on every machine."""
     for name, weight in model.named_parameters():
         values = [zlib.crc32(f"{n**3} {name}".encode()) % 251 - 125 for n in range(weight.numel())]
         weight.copy_(torch.tensor(values).view_as(weight) / 128)
@@ -37,6 +45,35 @@ def exact_model(mechanism):
 @pytest.mark.parametrize("mechanism", FIELDS)
 def test_a_stored_cache_continues_like_one_pass(mechanism):
     model = exact_model(mechanism)
-    cache = model.cache_class.load(Path(__file__).with_name("format_1") / f"{mechanism}.safetensors", model)
+    cache = stored_cache(mechanism, model)
     logits = cached_logits(model, TOKENS, cache, [SAVED, SAVED + 1, 18], MASK)
     torch.testing.assert_close(logits, logits_of(model, TOKENS, attention_mask=MASK)[:, SAVED:])
+
+
+def assert_reads(model, cache, tokens, n_tokens):
+    with recorded_lengths(model) as lengths:
+        output = generate(model, tokens, MASK, cache=cache, max_new_tokens=1)
+    assert sum(lengths) == n_tokens
+    positions = (MASK.cumsum(1) - 1).clamp(min=0)
+    expected = logits_of(model, tokens, attention_mask=MASK, position_ids=positions)[:, -1]
+    torch.testing.assert_close(output.logits[0], expected)
+
+
+@pytest.mark.parametrize("mechanism", FIELDS)
+def test_it_holds_no_tokens_and_serves_several_questions(mechanism, tmp_path):
+    model, other = exact_model(mechanism), torch.cat([TOKENS[:, :SAVED], (TOKENS[:, SAVED:] + 1) % 17], 1)
+    cache = stored_cache(mechanism, model)
+    with refused(cache, "has seen 13 tokens, but the prompt has only 5"):
+        generate(model, TOKENS[:, SAVED:], MASK[:, SAVED:], cache=cache)
+    assert_reads(model, cache, TOKENS, 18 - SAVED)
+    assert_reads(model, cache, other, 18 - SAVED)
+    cache.save(tmp_path / "cache")
+    assert_reads(model, model.cache_class.load(tmp_path / "cache", model), TOKENS, 18 - SAVED)
+
+
+@pytest.mark.parametrize("mechanism", FIELDS)
+def test_other_weights_are_refused(mechanism):
+    model = exact_model(mechanism)
+    model.model.layers[0].mlp.up_proj.weight.data[0] += 1
+    with pytest.raises(ValueError, match=r"up_proj\.weight differs"):
+        stored_cache(mechanism, model)

@@ -127,6 +127,22 @@ def test_inputs_embeds(case, fast, options):
     assert_matches_one_pass(model, fast, output, mask, torch.cat([tokens, output.sequences], 1))
 
 
+def test_beams_are_sampled_alike_from_ids_from_embeddings_and_without_a_cache(case, fast):
+    model, (tokens, mask), outputs = random_model(case, fast), prompts(fast, 0, 3), []
+    mask[0, 7:9] = 0
+    embeddings = model.get_input_embeddings()(tokens).detach()
+    for inputs in [dict(inputs=tokens, use_cache=False), dict(inputs=tokens), dict(inputs_embeds=embeddings)]:
+        torch.manual_seed(0)
+        options = dict(attention_mask=mask, num_beams=2, do_sample=True, max_new_tokens=3, pad_token_id=0)
+        outputs.append(model.generate(**inputs, **options)[:, -3:].tolist())
+    assert outputs[0] == outputs[1] == outputs[2]
+
+
+def test_without_a_prompt(case, fast):
+    output = generate(model := random_model(case, fast), bos_token_id=1)
+    assert_matches_one_pass(model, fast, output, torch.ones_like(output.sequences[:, :1]))
+
+
 def test_guidance_keeps_a_second_cache(case, fast):
     model, (tokens, mask) = random_model(case, fast), prompts(fast, 0)
     output = generate(model, tokens, mask, guidance_scale=2.0, output_scores=True)
