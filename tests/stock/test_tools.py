@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -131,3 +133,9 @@ def test_our_cache_is_refused_once_the_model_is_dense_again():
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="serves only models that attend by"):
         logits(model, **{CACHE_NAME: cache})
+
+
+def test_sliding_layers_work_across_two_devices(pytestconfig, tmp_path):
+    command = [sys.executable, "-m", "tests.stock.on_two_devices", tmp_path / "cache"]
+    run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
