@@ -21,7 +21,7 @@ from ..modeling.prompt import Prompt, token_identities
 from .context import NO_DOCUMENTS, Documents, ForwardContext
 from .recurrent import resumes_recurrence
 from .saving import ConvertedStockSaving
-from .support import check_call, check_layers, refusal
+from .support import check_call, check_layers, drop_image_marks, refusal
 
 # The first keeps its recurrent state on its modules, and the second an image's keys among its cache's layers.
 _KEEP_THEIR_CACHE = ("recurrent_gemma", "mllama_text_model")
@@ -92,6 +92,7 @@ class StockModelMixin:
         tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         if tokens is None or "documents" in inputs or getattr(cache, "stock_forward", None) is not None:
             return stock_forward(**inputs)  # an error, or a model inside the one that was called
+        drop_image_marks(self.config, inputs)
         is_ready_made = getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2 and mask is not None
         if is_our_cache(cache) or (cache is None and self._takes_our_cache and not is_ready_made):
             cache = self.cache_class.for_forward(self, cache, dense or inputs.get("use_cache"))
@@ -158,9 +159,11 @@ class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
             cache.reset()
         return super()._resume(prompt, generation_config, cache, n_ids)
 
-    def _inputs_on_our_cache(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def _prepare_inputs(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if not is_our_cache(cache := given_cache(kwargs)) and self._attends_by_ours:
+            drop_image_marks(self.config, kwargs)  # for a StaticCache, the masks are made before the forward
         inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
-        if is_our_cache(cache := given_cache(kwargs)) and inputs.get(CACHE_NAME) is None:
+        if is_our_cache(cache) and inputs.get(CACHE_NAME) is None:
             cache.reset()  # Phi-3 drops its cache where its RoPE changes, and reads every token again
             kwargs["next_sequence_length"] = None
             inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, **kwargs)
@@ -209,7 +212,7 @@ def _input_preparation(stock_class: Any) -> Callable[..., Any]:
     @functools.wraps(stock_class.prepare_inputs_for_generation)
     def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, StockGenerationMixin):
-            return self._inputs_on_our_cache(*args, **kwargs)
+            return self._prepare_inputs(*args, **kwargs)
         return stock_class.prepare_inputs_for_generation(self, *args, **kwargs)
 
     return prepare

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..configuration.base import FewKeysConfig
 from ..configuration.stock import ATTENTION_LAYERS, RECURRENT_LAYERS, layer_types, mechanism_config, warn_if_all_sliding
@@ -66,6 +66,18 @@ def check_call(module: Any, keywords: Mapping[str, Any]) -> None:
             raise refusal(_UNSUPPORTED[keyword])
     if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise refusal("is not a causal decoder")
+
+
+def drop_image_marks(config: PreTrainedConfig, inputs: dict[str, Any]) -> None:
+    """Gemma's processors mark image tokens even in plain text, and any marks bring a mask that we cannot read."""
+    if config.model_type == "gemma3":
+        marks = inputs.pop("token_type_ids", None)
+    elif getattr(getattr(config, "text_config", None), "use_bidirectional_attention", None) == "vision":  # Gemma 4
+        marks = inputs.pop("mm_token_type_ids", None)
+    else:
+        return
+    if marks is not None and ((marks == 1) | (marks == 2)).any():  # images and video
+        raise refusal("lets the tokens of an image see each other")
 
 
 def _family_of(model_class: type[PreTrainedModel]) -> tuple[type[PreTrainedModel], str]:

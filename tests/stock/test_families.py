@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache, StaticCache
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
@@ -122,6 +122,19 @@ def test_the_plain_name_means_gemma_3ns_decoder(mechanism, monkeypatch):
     assert type(sparse[CACHE_NAME]) is sweep.CACHES[mechanism]
     assert_differs(sparse.logits[0], dense[0])
     assert_close(sparse.logits, sweep.generate(source, use_cache=False).logits)
+
+
+@pytest.mark.parametrize(("family", "name"), [("gemma3", "token_type_ids"), ("gemma4", "mm_token_type_ids")])
+def test_gemma_takes_its_processors_text_and_refuses_its_images(family, name):
+    config, marks = tiny.tiny_config(family), torch.zeros_like(sweep.TOKENS)
+    if family == "gemma4":
+        config.text_config.use_bidirectional_attention = "vision"
+    model, source = (tiny.build(AutoModelForImageTextToText, config, x) for x in ("nsa", "eager"))
+    expected = sweep.generate(source, **{name: marks}).logits
+    for options in [{}, {"use_cache": False}, {CACHE_NAME: StaticCache(config, 64)}]:
+        assert_close(sweep.generate(model, **{name: marks}, **options).logits, expected)
+    with pytest.raises(ValueError, match="an image see each other"):
+        sweep.generate(model, **{name: marks.index_fill(1, torch.tensor([8, 9]), 1)})
 
 
 def test_a_multimodal_model_keeps_its_encoders_attention_and_takes_no_setting_that_its_decoder_would_miss():
