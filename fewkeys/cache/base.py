@@ -21,6 +21,7 @@ from .file import read_cache_file, write_cache_file
 from .fingerprint import Fingerprint, check_same_settings, fingerprint, format_1_fingerprint, is_small
 from .layer import CacheLayer
 from .metadata import SequenceMetadata
+from .prefill import Prefill
 from .recurrent import RecurrentLayer, recurrent_layers
 from .storage import Bounds, select_rows
 
@@ -66,6 +67,7 @@ class FewKeysCache(Cache):
         self.fingerprint: Fingerprint | None = None  # of the model when it filled the cache
         self.snapshots: dict[int, Snapshot] = {}  # by column, where windows or recurrent layers can go back to
         self.stock_forward: StockForward | None = None
+        self.prefill = Prefill()
         super().__init__(layers=[])
         self._build(mechanism_config(self.config_class, config))
 
@@ -191,6 +193,16 @@ class FewKeysCache(Cache):
         recurrent = sum(x.nbytes for layer in self.recurrent_layers.values() for x in layer.tensors.values())
         return recurrent + sum(layer.nbytes(slots) for layer in self.attention_layers)
 
+    @property
+    def prompt_keys_read(self) -> float | None:
+        """The keys that a prompt token read in an average sparse layer, under `strict_budget=False`; else None."""
+        return self.prefill.keys_per_query
+
+    def expect(self, n_slots: int) -> None:
+        """Makes room for a whole prompt when its first chunk arrives, so that the later ones copy nothing."""
+        for layer in self.attention_layers:
+            layer.expect(n_slots)
+
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """Columns seen. Inside a stock model's forward, those before it, which a static step has only as a tensor."""
         return self.metadata.seen if self.stock_forward is None else self.stock_forward.n_past
@@ -310,7 +322,7 @@ class FewKeysCache(Cache):
     def reset(self) -> None:
         for store in self._stores():
             store.clear()
-        self.snapshots, self.mid_forward = {}, False
+        self.snapshots, self.mid_forward, self.prefill = {}, False, Prefill()
 
     # Rows.
 

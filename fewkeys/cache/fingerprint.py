@@ -20,6 +20,7 @@ _NO_EFFECT_ON_KEYS = {
     *("attention_backend", "use_cache", "format_version", "tie_word_embeddings", "max_position_embeddings"),
     *("attention_dropout", "residual_dropout", "initializer_range", "memory_bias_init", "router_aux_loss_coef"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "card_metadata", "output_router_logits"),
+    *("strict_budget", "prefill_threshold"),  # any way to read a prompt leaves keys that the model can use
     *(field.name for field in fields(PreTrainedConfig)),
 }
 _SMALL_MODEL = 2**24  # weights
@@ -143,7 +144,8 @@ def _settings(model: PreTrainedModel, config: FewKeysConfig) -> dict[str, Any]:
     names = [field.name for field in fields(own) if field.name not in _NO_EFFECT_ON_KEYS]
     settings = {name: vars(own).get(name) for name in names}
     if is_stock(own):
-        settings |= {name: getattr(config, name) for name in config.budget_fields} | {"family": own.model_type}
+        budget = set(config.budget_fields) - _NO_EFFECT_ON_KEYS
+        settings |= {name: getattr(config, name) for name in sorted(budget)} | {"family": own.model_type}
     devices = ("cpu", "cuda") if model.device.type == "meta" else (model.device.type,)  # offloaded weights
     autocast = next((str(torch.get_autocast_dtype(x)) for x in devices if torch.is_autocast_enabled(x)), False)
     settings |= {"mechanism": config.mechanism, "dtype": str(model.dtype), "autocast": autocast}

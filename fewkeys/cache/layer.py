@@ -53,6 +53,11 @@ class CacheLayer(Store):
         """Like `update`, for heads that keep every key."""
         return Keys(self.key_buffer.append(k, layout), self.value_buffer.append(v, layout), layout)
 
+    def expect(self, n_slots: int) -> None:
+        for name, part in self.parts.items():
+            if isinstance(part, Buffer) and name not in self._overwritten():
+                part.expected = n_slots // part.unit
+
     def crop(self, now: Bounds, then: Bounds) -> None:
         """Goes back to `then`. Entries by slot need nothing: no span reaches them until they are written again."""
         if self.window is not None:

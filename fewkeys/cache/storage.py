@@ -93,7 +93,7 @@ class Buffer(State):
 
     def __init__(self, capacity: int | None, kept: bool, unit: int = 1) -> None:
         super().__init__(capacity, kept)
-        self.unit = unit
+        self.unit, self.expected = unit, 0
 
     def append(self, values: Tensor, layout: Layout) -> Tensor:
         """Stores one entry per live token at its slot, and returns all entries."""
@@ -121,7 +121,8 @@ class Buffer(State):
         old = self.value
         if old is not None and old.shape[2] > length:
             return self.writable()
-        size = length + length // 8 + 8 if self.capacity is None else self.capacity // self.unit
+        roomy = self.expected if length <= self.expected else length + length // 8 + 8
+        size = roomy if self.capacity is None else self.capacity // self.unit
         if size < length:
             raise ValueError(
                 f"The cache holds {size} entries but needs {length}. Build it with a larger max_cache_len."

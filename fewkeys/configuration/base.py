@@ -10,7 +10,10 @@ from transformers.utils import logging
 
 from .names import looks_like_a_setting
 
-FORMAT_VERSION = 2  # 2 added read_summaries, which format 1 leaves at its default
+# 2 added read_summaries. 3 added strict_budget, prefill_threshold and converted stock architectures. Older checkpoints
+# leave the new fields at their defaults.
+FORMAT_VERSION = 3
+STRICT_UP_TO = 2048  # tokens of context, which are read by the per-query rule whatever `strict_budget` says
 # "dynamic" and "longrope" are missing: they change every token's rotation with the total length.
 _ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 _ROPE_NEEDS = {"linear": ["factor"], "yarn": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
@@ -231,3 +234,24 @@ class TrainingFreeConfig(FewKeysConfig):
     @property
     def sparse_layers(self) -> list[int]:
         return [n for n in range(self.num_hidden_layers) if self.dense_window(n) is None]
+
+
+class TopKConfig(TrainingFreeConfig):
+    """A mechanism whose queries pick their keys, and which becomes dense attention once its budget is lifted."""
+
+    strict_budget: bool = True
+    prefill_threshold: float | list[float] = 0.08
+
+    def budget(self, layer_idx: int) -> int:
+        """Up to this many tokens, the layer's queries read every key."""
+        raise NotImplementedError
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        self.require_flags("strict_budget")
+        if not (self.strict_budget or self.has_dense_form):
+            self.refuse("strict_budget", "True for a model that never becomes dense attention")
+        value, depth = self.prefill_threshold, self.num_hidden_layers
+        values = value if isinstance(value, list | tuple) else [value] * depth
+        if len(values) != depth or not all(type(x) in (int, float) and 0 <= x <= 1 for x in values):
+            self.refuse("prefill_threshold", f"a number from 0 to 1, or a list of {depth} of them, one per layer")

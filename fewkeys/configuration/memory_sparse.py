@@ -1,18 +1,22 @@
 from typing import Any, ClassVar
 
-from .base import TrainingFreeConfig, is_count
+from .base import TopKConfig, is_count
 
 
-class MemorySparseConfig(TrainingFreeConfig):
+class MemorySparseConfig(TopKConfig):
     """Memory Sparse Attention with IndexCache (arXiv 2603.12201). docs/memory_sparse.md describes the fields."""
 
     model_type = "fewkeys_memory_sparse"
     mechanism = "memory_sparse"
     cache_fields = ("num_local_heads", "local_window_size", "dense_windows")
     module_fields = ("n_memory_tokens", "memory_bias_init", "ternary_projections", "dense_windows")
-    budget_fields = ("sparse_topk", "recent_window_size", "index_topk_freq", "index_topk_pattern", "index_scope")
+    budget_fields = (
+        *("sparse_topk", "recent_window_size", "index_topk_freq", "index_topk_pattern", "index_scope"),
+        *("strict_budget", "prefill_threshold"),
+    )
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "index_scope": "layer",
+        "strict_budget": False,
         "sparse_topk": 1792,
         "recent_window_size": 256,
         "ternary_projections": False,
@@ -69,6 +73,12 @@ class MemorySparseConfig(TrainingFreeConfig):
     @property
     def has_dense_form(self) -> bool:
         return True
+
+    def budget(self, layer_idx: int) -> int:
+        full = self.full_layer_of(layer_idx)
+        return self.at_layer("sparse_topk", full) + min(
+            self.at_layer("recent_window_size", n) for n in (full, layer_idx)
+        )
 
     def keys_read(self, layer_idx: int, length: int) -> float:
         if own_window := self.dense_window(layer_idx):

@@ -2,13 +2,13 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from .base import TrainingFreeConfig, is_count
+from .base import TopKConfig, is_count
 
 FORCED_BLOCKS = 3  # the first block and the two newest
 _LARGEST_BLOCK = 2**16  # a cache allocates whole blocks
 
 
-class NSAConfig(TrainingFreeConfig):
+class NSAConfig(TopKConfig):
     """Native Sparse Attention (Yuan et al., arXiv 2502.11089). docs/nsa.md describes the fields."""
 
     model_type = "fewkeys_nsa"
@@ -21,9 +21,12 @@ class NSAConfig(TrainingFreeConfig):
         "nsa_select_topk",
         "sliding_window_size",
         "read_summaries",
+        "strict_budget",
+        "prefill_threshold",
     )
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "gate": "mass",
+        "strict_budget": False,
         "read_summaries": False,  # untrained, they do less than as many more keys would
         "compress_block_size": 4,  # a longer mean hides the one key that a query is looking for
         "select_block_size": 4,
@@ -67,6 +70,10 @@ class NSAConfig(TrainingFreeConfig):
             self.refuse("select_by", "'query' when gate is 'mass'")
         if self.gate != "mass" and not self.read_summaries:
             self.refuse("read_summaries", "True unless gate is 'mass'")
+
+    def budget(self, layer_idx: int) -> int:
+        blocks = self.at_layer("nsa_select_topk", layer_idx)
+        return self.at_layer("sliding_window_size", layer_idx) + blocks * self.select_block_size
 
     def keys_read(self, layer_idx: int, length: int) -> float:
         if own_window := self.dense_window(layer_idx):

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.utils import logging
 
-from .base import FORMAT_VERSION, FewKeysConfig, TrainingFreeConfig
+from .base import FORMAT_VERSION, FewKeysConfig, TopKConfig, TrainingFreeConfig
 
 _FULL = {"full_attention", "attention", "hybrid"}
 _SLIDING = {"sliding_attention", "hybrid_sliding"}
@@ -121,7 +121,7 @@ def frozen_budget(config_class: type[TrainingFreeConfig], source: PreTrainedConf
 @functools.lru_cache(64)
 def _added_settings(config_class: Any, family: Any, names: tuple[str, ...]) -> list[str]:
     """The names that the family does not declare, and that are or resemble a mechanism's."""
-    ours = {name for cls in TrainingFreeConfig.__subclasses__() for name in cls.budget_fields if name.count("_") > 1}
+    ours = {name for cls in TopKConfig.__subclasses__() for name in cls.budget_fields if name.count("_") > 1}
     ours |= {"sparse_topk", "attention_backend", *config_class.__annotations__, *config_class.budget_fields}
     added = [name for name in names if not hasattr(family, name) and name not in ("sliding_window", "fewkeys")]
     return [name for name in added if name.startswith("nsa_") or difflib.get_close_matches(name, ours, cutoff=0.9)]

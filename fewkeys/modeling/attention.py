@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..cache.layer import CacheLayer
+from ..cache.prefill import Prefill
 from ..cache.window import Keys
 from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
@@ -33,6 +34,7 @@ class Step(NamedTuple):
     dropout: float = 0.0
     scale: float | None = None  # of the logits, if not 1 / sqrt(D)
     rotation: Rotation | None = None  # only on our backbone; a stock model rotates by itself
+    prefill: Prefill | None = None  # given under strict_budget=False
 
     def primitives(self, q: Tensor) -> Primitives:
         return Primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)

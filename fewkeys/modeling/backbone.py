@@ -12,13 +12,14 @@ from transformers.utils import can_return_tuple
 
 from ..cache.base import FewKeysCache
 from ..cache.layer import CacheLayer
+from ..cache.prefill import Prefill
 from ..cache.tokens import embedding_hashes
 from ..compat import CACHE_NAME, WholeAdapters
 from ..configuration.base import FewKeysConfig
 from ..integrations.hub.model import PortableModel
 from ..ops.layout import Layout
 from .attention import DenseAttention, SharedIndices, Step
-from .inputs import check_dense_prompt, live_tokens
+from .inputs import check_dense_prompt, fast_prefill, live_tokens
 from .layers import MLP, RMSNorm, in_chunks
 from .rope import Rope, Rotation
 
@@ -58,11 +59,12 @@ class DecoderLayer(GradientCheckpointingLayer):
         indices: SharedIndices,
         store: CacheLayer | None = None,
         dense: bool = False,
+        prefill: Prefill | None = None,
     ) -> tuple[Any, ...]:
         config, n = self.config, self.layer_idx
         store = store or self.cache_class(config, n, kept=False)
         dropout = config.attention_dropout if self.training else 0.0
-        step = Step(config, n, layout, store, indices, dense, dropout, rotation=rotation)
+        step = Step(config, n, layout, store, indices, dense, dropout, rotation=rotation, prefill=prefill)
         update, *passed_on = self.self_attn(in_chunks(self.input_layernorm, x, self.input_layernorm), x, step, *shared)
         return x + self._dropout(update), *passed_on
 
@@ -143,6 +145,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
         output_attentions: bool | None = None,
         cache: FewKeysCache | None = None,
         dense_prompt: bool = False,
+        strict_budget: bool = True,
         cache_is_checked: bool = False,  # by generate, once for all its steps
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
@@ -151,12 +154,15 @@ class FewKeysModel(FewKeysPreTrainedModel):
         self.check_options(output_attentions, dense_prompt)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = self.cache_class.for_forward(self, past_key_values if cache is None else cache, use_cache)
+        prefill = fast_prefill(cache, strict_budget)
         mask, starts = live_tokens(x, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         run = self._run
         if torch.compiler.is_compiling() and cache is not None and not cache.metadata.is_fixed_step(x.shape[1]):
             run = self._run_uncompiled  # storage that a replayed graph allocates would be overwritten
-        return run(x, input_ids, mask, starts, position_ids, cache, cache_is_checked, keep_states, dense_prompt)
+        return run(
+            x, input_ids, mask, starts, position_ids, cache, cache_is_checked, keep_states, dense_prompt, prefill
+        )
 
     def check_options(self, output_attentions: bool | None, dense_prompt: bool | None) -> None:
         if not torch.compiler.is_compiling():
@@ -198,6 +204,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
         cache_is_checked: bool,
         keep_states: bool,
         dense: bool,
+        prefill: Prefill | None,
     ) -> BaseModelOutputWithPast:
         length = x.shape[1]
         if cache is not None:
@@ -211,7 +218,8 @@ class FewKeysModel(FewKeysPreTrainedModel):
         rotation = self.rope.at(layout.index if position_ids is None else position_ids.to(x.device), x.dtype)
         states: list[Tensor] = []
         shared: list[Any] = []
-        context = {"layout": layout, "rotation": rotation, "indices": SharedIndices(self.training), "dense": dense}
+        indices = SharedIndices(self.training)
+        context = {"layout": layout, "rotation": rotation, "indices": indices, "dense": dense, "prefill": prefill}
         for n, layer in enumerate(self.layers):
             if keep_states:
                 states.append(x)

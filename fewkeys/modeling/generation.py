@@ -12,11 +12,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ..cache.base import FewKeysCache
 from ..cache.tokens import UNKNOWN
 from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
+from ..configuration.base import STRICT_UP_TO
+from .chunking import QUESTION, between_tiles, chunk_size, snapshot_columns
 from .prompt import Prompt, media_of
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
-_QUESTION = 256  # tokens: the next prompt is expected to part from this one no further back than that
-_FEW_TOKENS = 16  # reading them again costs less than one more forward
+_OUR_OPTIONS = ("dense_prompt", "strict_budget")
 
 
 def is_our_cache(cache: object) -> bool:
@@ -39,14 +40,6 @@ def _rounded_capacity(needed: int) -> int:
     return -(-needed // step) * step
 
 
-def _snapshot_columns(start: int, shared: int, length: int) -> list[int]:
-    """Where the next prompt may part from this one, which is read from `start` and shared a prefix with the last."""
-    columns = [end - _QUESTION for end in (shared, length) if end > start + 2 * _QUESTION]
-    if shared > start + _FEW_TOKENS:
-        columns.append(min(shared, length - 1))
-    return [*columns, length]
-
-
 class CachedGenerationMixin(GenerationMixin):
     """For our backbone and for stock models. With any other cache, each method is transformers' own."""
 
@@ -65,7 +58,7 @@ class CachedGenerationMixin(GenerationMixin):
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         given_cache(model_kwargs)  # this is a copy
-        super()._validate_model_kwargs({name: x for name, x in model_kwargs.items() if name != "dense_prompt"})
+        super()._validate_model_kwargs({name: x for name, x in model_kwargs.items() if name not in _OUR_OPTIONS})
 
     def _prepare_attention_mask_for_generation(
         self, inputs_tensor: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any]
@@ -150,13 +143,35 @@ class CachedGenerationMixin(GenerationMixin):
         length = prompt_length(generation_config, model_kwargs, input_ids)
         prompt = Prompt(self, input_ids, length, model_kwargs | unused)
         # Only the last forward's hidden states are returned, and nobody has asked to reuse an implicit cache.
-        may_split = cache.needs_snapshots and not (cache.is_implicit or generation_config.output_hidden_states)
+        may_split = not generation_config.output_hidden_states
+        takes_snapshots = may_split and cache.needs_snapshots and not cache.is_implicit
         shared = self._resume(prompt, generation_config, cache, input_ids.shape[1])
+        stops = snapshot_columns(cache.metadata.seen, shared, length) if takes_snapshots else [length]
+        size = generation_config.prefill_chunk_size or (chunk_size(prompt, cache) if may_split else None)
+        outputs = self._read(prompt, input_ids, model_kwargs, stops, size, is_first_iteration)
+        model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
+        return outputs
+
+    def _read(
+        self,
+        prompt: Prompt,
+        input_ids: Tensor,
+        model_kwargs: dict[str, Any],
+        stops: list[int],
+        size: int | None,
+        is_first_iteration: bool = True,
+    ) -> CausalLMOutputWithPast:
+        """Reads the prompt up to the last of the `stops`, in chunks of `size`, and takes a snapshot at each stop."""
+        cache, length = model_kwargs[CACHE_NAME], prompt.length
+        is_strict = model_kwargs.pop("strict_budget", getattr(cache.config, "strict_budget", True))
         model_kwargs["cache_is_checked"] = True
-        start = cache.metadata.seen
-        stops = _snapshot_columns(start, shared, length) if may_split else [length]
-        chunks = prompt.chunks(start, stops, generation_config.prefill_chunk_size)
-        for chunk in chunks if len(chunks) == 1 or self._continues_in_one_pass(cache) else [range(start, length)]:
+        if not is_strict and length > STRICT_UP_TO:
+            stops = between_tiles(prompt, stops)
+        chunks = prompt.chunks(cache.metadata.seen, stops, size)
+        if len(chunks) > 1 and not self._continues_in_one_pass(cache):
+            chunks = [range(chunks[0].start, chunks[-1].stop)]
+        cache.expect(length + QUESTION)
+        for chunk in chunks:
             end = chunk.stop - length or None
             so_far = {name: x[..., :end] for name in _PER_TOKEN if (x := model_kwargs.get(name)) is not None}
             if (embeddings := model_kwargs.get("inputs_embeds")) is not None:
@@ -169,10 +184,10 @@ class CachedGenerationMixin(GenerationMixin):
                 is_first_iteration=is_first_iteration,
                 **model_kwargs | so_far,
             )
-            outputs = self(**inputs, return_dict=True)
+            with cache.prefill.followed_by(length - chunk.stop):
+                outputs = self(**inputs, **({} if is_strict else {"strict_budget": False}), return_dict=True)
             if chunk.stop in stops:
                 cache.take_snapshot()
-        model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
         return outputs
 
     @functools.wraps(GenerationMixin._assisted_decoding)  # generate reads the signature
@@ -183,6 +198,11 @@ class CachedGenerationMixin(GenerationMixin):
             return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
         prompt = Prompt(self, input_ids, prompt_length(generation_config, kwargs, input_ids), kwargs)
         self._resume(prompt, generation_config, cache, input_ids.shape[1])
+        is_strict = kwargs.get("strict_budget", getattr(cache.config, "strict_budget", True))
+        last = prompt.length - 1  # which is read with the first draft, by the per-query rule
+        if not is_strict and last >= STRICT_UP_TO and last > cache.metadata.seen and prompt.can_split_at(last):
+            self._read(prompt, input_ids, kwargs, [last], chunk_size(prompt, cache))
+        kwargs.pop("strict_budget", None)
         if prompt.media and prompt.media.start < cache.metadata.seen:
             kwargs |= dict.fromkeys(media_of(kwargs))
         generation_config.disable_compile = True  # only a step of one token can be compiled

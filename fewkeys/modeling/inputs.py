@@ -1,9 +1,12 @@
 """Reading masks, positions and labels."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cache.prefill import Prefill
 from ..configuration.base import FewKeysConfig
 from ..ops.layout import document_starts
 
@@ -16,6 +19,21 @@ def check_dense_prompt(config: FewKeysConfig, dense_prompt: bool | None) -> None
             'dense_prompt needs memory_sparse, or nsa with gate="mass": '
             "no other model becomes dense attention once its budget is lifted. Leave it out."
         )
+
+
+def fast_prefill(cache: Any, strict_budget: bool, labels: Any = None) -> Prefill | None:
+    """What a forward's layers get for `strict_budget`."""
+    if strict_budget:
+        return None
+    if labels is not None:
+        raise ValueError("Under strict_budget=False a token sees later ones, so it takes no labels. Leave it out.")
+    if not hasattr(cache, "prefill"):
+        raise ValueError("strict_budget=False serves to fill one of our caches. Pass one, or use_cache=True.")
+    if not (hasattr(cache.config, "strict_budget") and cache.config.has_dense_form):
+        raise ValueError('strict_budget=False needs memory_sparse, or nsa with gate="mass". Leave it out.')
+    if torch.is_grad_enabled():
+        raise ValueError("strict_budget=False has no gradients. Call the model under torch.no_grad().")
+    return cache.prefill
 
 
 def live_tokens(

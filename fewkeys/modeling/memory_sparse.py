@@ -19,6 +19,7 @@ from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .layers import Learned
+from .prefill import prompt_attention, with_fast_prefill
 from .ternary import TernaryLinear, TernaryParent
 
 
@@ -39,6 +40,7 @@ class HeadGroup(NamedTuple):
         return picks if offset is None else torch.where(picks >= 0, picks + sign * offset[:, None, None].int(), -1)
 
 
+@with_fast_prefill
 def memory_sparse_attention(
     q: Tensor, keys: Keys | None, step: Step, local_keys: Keys | None = None, memory: Partial | None = None
 ) -> Tensor:
@@ -56,13 +58,13 @@ def memory_sparse_attention(
     picks = _indices(ops, groups, step)
     outputs = []
     for n, group in enumerate(groups):
-        k, v, layout, _ = group.keys
-        if step.dense and memory is None:
-            outputs.append(ops.window(group.q, k, v, layout, group.window))  # which may be PyTorch's fused attention
+        if step.dense and memory is None and group.window is None:
+            outputs.append(prompt_attention(group.q, group.keys, step))
             continue
-        parts = (
-            [ops.band(group.q, k, v, group.span())] if step.dense else _read(ops, group, picks[n % len(picks)], step)
-        )
+        if step.dense:
+            parts = [ops.band(group.q, *group.keys[:2], group.span())]
+        else:
+            parts = _read(ops, group, picks[n % len(picks)], step)
         if memory is not None:
             parts.append(Partial(memory.out[:, group.heads], memory.lse[:, group.heads]))
         outputs.append(ops.merge(parts))
@@ -73,14 +75,16 @@ def _indices(ops: Primitives, groups: list[HeadGroup], step: Step) -> list[Tenso
     """The slots that this layer reads: (B, lists, T, k) for each group, or under layer scope once for all."""
     cache: IndexLayer = step.cache  # type: ignore[assignment]
     shared, full_layer, q = step.indices.by_layer, step.config.full_layer_of(step.layer_idx), groups[0].q
+    if step.dense:  # the newest token picked nothing
+        lists = 1 if step.config.index_scope == "layer" else sum(group.q.shape[1] for group in groups)
+        if full_layer == step.layer_idx:
+            cache.set_picks([q.new_full((len(q), lists, 1), -1, dtype=torch.int32)], step.setting("sparse_topk"))
+        return []
     if full_layer < step.layer_idx and full_layer in shared:  # a stock model's last layers may drop earlier queries
         return [picks[:, :, -q.shape[2] :].to(q.device) for picks in shared[full_layer]]
     if not step.indices.keep_all:
         shared.clear()
-    if step.dense:
-        lists = 1 if step.config.index_scope == "layer" else sum(group.q.shape[1] for group in groups)
-        picks = [q.new_full((len(q), lists, 1, 1), -1, dtype=torch.int32)]
-    elif step.config.index_scope == "layer":
+    if step.config.index_scope == "layer":
         picks = [_top_keys(ops, groups, step, lists=1)]
     else:
         picks = [_top_keys(ops, [group], step, lists=None) for group in groups]

@@ -19,8 +19,10 @@ from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .layers import Learned, initialized
+from .prefill import prompt_attention, with_fast_prefill
 
 
+@with_fast_prefill
 def nsa_attention(
     q: Tensor,
     keys: Keys,
@@ -60,9 +62,9 @@ def nsa_attention(
         return ops.band(q, k, v, layout.span(window))
 
     if gates is None:
-        covered = layout.n_slots <= window + topk * block_size
+        covered = layout.n_slots <= config.budget(step.layer_idx)
         if step.dense or (covered and not summary_k.requires_grad):  # in training, key_map must stay in the graph
-            return ops.window(q, k, v, layout)
+            return prompt_attention(q, keys, step)
         blocks = _top_blocks_by_query(ops, ScoringHeads(q, summary_k, finished), layout, skipped, topk, config)
         parts = [select(q, blocks), slide()]
         if config.read_summaries:  # of the blocks that were not selected, each weighing as much as its keys

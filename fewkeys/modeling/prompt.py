@@ -132,8 +132,12 @@ class Prompt:
         return shared
 
     def chunks(self, start: int, stops: list[int], size: int | None) -> list[range]:
-        """The columns from `start` on, cut at the `stops` and every `size` columns."""
-        edges = {*stops, *range(start, self.length, size or self.length), self.length}
+        """The columns from `start` to the last of the `stops`, cut at the others and at multiples of `size`."""
+        edges = {
+            start,
+            *(x for x in stops if x > start),
+            *(range(start - start % size + size, stops[-1], size) if size else ()),
+        }
         return list(itertools.starmap(range, itertools.pairwise(sorted(filter(self.can_split_at, edges)))))
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .cpu.support import llvm_obstacle
 from .tiled.attention import attend_tiled, attend_tiled_backward
+from .tiled.sampled import attend_sampled_tiled, probe_tiled
 from .tiled.selection import select_tiled
 from .triton.support import triton_obstacle
-from .types import AttentionParams, Partial, ScoringHeads, TopK
+from .types import AttentionParams, Partial, Probes, ScoringHeads, TopK
 
 _KERNEL_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KERNEL_MAX_HEAD_SIZE = 256
@@ -25,17 +26,21 @@ class Backend(NamedTuple):
         [Tensor, Tensor, Tensor, AttentionParams, Partial, Partial], tuple[Tensor, Tensor, Tensor]
     ]
     select: Callable[[list[ScoringHeads], TopK, float], Tensor]
+    # For ops/prefill.py, which runs only on a CPU.
+    probe: Callable[[Probes, Tensor, float], tuple[Tensor, Tensor]] = probe_tiled
+    attend_sampled: Callable[[Tensor, Tensor, Tensor, Tensor, float], Partial] = attend_sampled_tiled
 
 
 @functools.cache
 def load_backend(name: str) -> Backend:
-    if name == "tiled":
+    if name in ("tiled", "eager"):
         return Backend(attend_tiled, attend_tiled_backward, select_tiled)
     if name == "llvm":
-        from .cpu.attention import attend_llvm, attend_llvm_backward
+        from .cpu.attention import attend_llvm, attend_llvm_backward, attend_sampled_llvm
+        from .cpu.probe import probe_llvm
         from .cpu.selection import select_llvm
 
-        return Backend(attend_llvm, attend_llvm_backward, select_llvm)
+        return Backend(attend_llvm, attend_llvm_backward, select_llvm, probe_llvm, attend_sampled_llvm)
     from .triton.attention import attend_triton, attend_triton_backward
     from .triton.selection import select_triton
 

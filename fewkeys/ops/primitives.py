@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .autograd import attend_with_grad
-from .backends import resolve_backend
+from .backends import load_backend, resolve_backend
 from .custom_ops import attend_sparse, attend_with_dots, select_sparse
 from .eager import attend_eager, select_eager
 from .layout import Layout
 from .modes import first_order_only, refuse_export, refuse_transforms
-from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
+from .types import AttentionParams, Blocks, Partial, Probes, ScoringHeads, Span, TopK
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
@@ -87,6 +87,22 @@ class Primitives:
                 return select_eager(scorers, topk, self.scale)
             refuse_transforms(q, k)
             return select_sparse(self.backend, scorers, topk, self.scale)
+
+    def probe(self, probes: Probes, k: Tensor) -> tuple[Tensor, Tensor]:
+        """The probes' squared attention probabilities over k (Hkv, N, D).
+
+        Returns each group's mean for every key (J, N), and each probe's sum over its group's far keys (J, P).
+        """
+        with _without_autocast(k):
+            return load_backend(self.backend).probe(probes, k, self.scale)
+
+    def sampled(self, q: Tensor, k: Tensor, v: Tensor, probabilities: Tensor) -> Partial:
+        """Attention of q (H, T, D) over the keys that were drawn for each equal tile of queries. It has no gradient.
+
+        `probabilities` (Hkv, tiles, n <= N) is 0 for the others. A key's weight is divided by its probability.
+        """
+        with _without_autocast(q):
+            return load_backend(self.backend).attend_sampled(q, k, v, probabilities, self.scale)
 
     def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""

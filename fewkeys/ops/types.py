@@ -108,3 +108,12 @@ class TopK(NamedTuple):
     count: int  # type: ignore[assignment]  # hides tuple.count, which nothing needs
     lists: int | None  # probabilities are summed over H / lists heads; None ranks each head's own logits
     pool: int = 1  # a candidate's score is the sum over this many keys
+
+
+class Probes(NamedTuple):
+    """J groups of P queries, each of which takes a full softmax. P is a multiple of 4."""
+
+    q: Tensor  # (J, P, D)
+    kv_heads: Tensor  # (J,)
+    stops: Tensor  # (J, P): a probe sees the keys before this one
+    far: Tensor  # (J, 2): a range of keys, from one multiple of 64 to another

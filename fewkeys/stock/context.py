@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..cache.base import FewKeysCache
+from ..cache.prefill import Prefill
 from ..cache.tokens import UNKNOWN
 from ..cache.window import Keys
 from ..modeling.attention import SharedIndices
@@ -32,9 +33,15 @@ class ForwardContext:
     """The cache passes it transformers' calls, and the masks bring it to the layers."""
 
     def __init__(
-        self, cache: FewKeysCache, ids: Tensor, positions: Tensor | None, documents: Documents, dense: bool
+        self,
+        cache: FewKeysCache,
+        ids: Tensor,
+        positions: Tensor | None,
+        documents: Documents,
+        dense: bool,
+        prefill: Prefill | None,
     ) -> None:
-        self.cache, self.config, self.dense = cache, cache.config, dense
+        self.cache, self.config, self.dense, self.prefill = cache, cache.config, dense, prefill
         self.ids, self.positions, self.documents = ids, positions, documents
         self.is_fixed_step = cache.metadata.is_fixed_step(ids.shape[1])
         self.n_past = cache.metadata.n_columns.tensor[0, 0].clone() if self.is_fixed_step else cache.metadata.seen

@@ -106,7 +106,7 @@ class CachedMask(StockMask):
             raise refusal("has a cache that forgets keys which its layers should see")
         store, layout = context.cache.attention_layers[own], self.layout.to(k.device)
         keys = Keys(k, v, frame.to(k.device), None if offset is None else offset.to(k.device))
-        return keys, Step(context.config, n, layout, store, context.indices, context.dense)
+        return keys, Step(context.config, n, layout, store, context.indices, context.dense, prefill=context.prefill)
 
     def slots_before_window(self, device: torch.device) -> Tensor:
         assert self.window is not None

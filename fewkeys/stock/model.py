@@ -16,7 +16,7 @@ from ..compat import CACHE_NAME, CACHE_NAMES
 from ..configuration.stock import RECURRENT_LAYERS, converted_mechanism, layer_types, mechanism_config, rope_limit
 from ..modeling.backbone import FewKeysModel
 from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
-from ..modeling.inputs import check_dense_prompt
+from ..modeling.inputs import check_dense_prompt, fast_prefill
 from ..modeling.prompt import Prompt, token_identities
 from .context import NO_DOCUMENTS, Documents, ForwardContext
 from .recurrent import resumes_recurrence
@@ -96,6 +96,7 @@ class StockModelMixin:
         is_ready_made = getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2 and mask is not None
         if is_our_cache(cache) or (cache is None and self._takes_our_cache and not is_ready_made):
             cache = self.cache_class.for_forward(self, cache, dense or inputs.get("use_cache"))
+        prefill = fast_prefill(cache, inputs.pop("strict_budget", True), inputs.get("labels"))
         self._check_cache(cache, dense)
         documents = self._documents(inputs)
         if not is_our_cache(cache):
@@ -105,7 +106,7 @@ class StockModelMixin:
         run = self._forward_on_cache
         if torch.compiler.is_compiling() and not cache.metadata.is_fixed_step(tokens.shape[1]):
             run = self._forward_on_cache_uncompiled  # storage that a replayed graph allocates would be overwritten
-        return run(stock_forward, inputs | {CACHE_NAME: cache}, documents, dense, is_checked)
+        return run(stock_forward, inputs | {CACHE_NAME: cache}, documents, dense, prefill, is_checked)
 
     def _forward_on_cache(
         self: Any,
@@ -113,6 +114,7 @@ class StockModelMixin:
         inputs: dict[str, Any],
         documents: Documents,
         dense: bool,
+        prefill: Any,
         is_checked: bool,
     ) -> Any:
         cache: FewKeysCache = inputs[CACHE_NAME]
@@ -128,7 +130,8 @@ class StockModelMixin:
                 "In this release of transformers, this family's recurrent layers forget their state when they get "
                 "several new tokens. Pass them one at a time, or use generate() without drafts."
             )
-        cache.stock_forward = context = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense)
+        context = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense, prefill)
+        cache.stock_forward = context
         try:
             output = stock_forward(**inputs)
         finally:

@@ -28,7 +28,8 @@ def folder(name, tmp_path):
 @pytest.mark.parametrize("implementation", [None, "eager"])
 def test_a_stored_checkpoint_gives_its_logits(saved, implementation):
     model, report = load(FORMAT_1.parent / saved, attn_implementation=implementation, output_loading_info=True)
-    assert model.config.format_version == 2 and not any(report.values())
+    assert model.config.format_version == 3 and not any(report.values())
+    assert getattr(model.config, "strict_budget", True)  # these predate the field
     expected = load_file(FORMAT_1.parent / f"{saved}.logits.safetensors")
     logits = model.double()(expected["input_ids"]).logits  # in float32, rounding would decide 8-bit activations
     torch.testing.assert_close(logits.float(), expected["logits"], rtol=0, atol=1e-4)
@@ -36,7 +37,7 @@ def test_a_stored_checkpoint_gives_its_logits(saved, implementation):
 
 @every_mechanism
 def test_a_newer_format_is_refused(name, folder):
-    config = json.loads((folder / "config.json").read_text()) | {"format_version": 3, "head_dim": "of a new kind"}
+    config = json.loads((folder / "config.json").read_text()) | {"format_version": 4, "head_dim": "of a new kind"}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="upgrade fewkeys"):
         load(folder)

@@ -16,7 +16,7 @@ from ..types import EMPTY, AttentionParams, Partial
 from .language import Value, call, loop, maximum, minimum, reduce_lanes, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
-from .tile_iterator import Bounds, ByKeyTile, ByQuery, QueryTile, TileIterator
+from .tile_iterator import Bounds, ByKeyTile, ByQuery, BySample, QueryTile, TileIterator
 from .tile_math import KEY_TILE, LOG2_E, Operands, add_to, exp2, floats, multiply, round_up, write_to
 
 _ROW_BATCH = 24  # rows whose scores are held at once
@@ -105,7 +105,7 @@ def _forward(out: Array, lse: Array, *arguments: Any, head_size: int, iterator: 
                         row_sum.write(0, row_sum.read(0, LANES) * rescale)
                         state.write_sums(row, rescale, state.sums.at(row))
                     row_max = row_maxes[row]
-                    weights = [exp2(x - row_max) for x in logits]
+                    weights = [exp2(x - row_max, operands.degree) for x in logits]
                     row_sum.write(0, functools.reduce(operator.add, weights) + row_sum.read(0, LANES))
                     for column, x in zip(_KEY_COLUMNS, weights, strict=True):
                         operands.write_weights(state.weights.at(n), column, x)
@@ -213,6 +213,15 @@ def attend_llvm(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Par
     result = Partial(_like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32))
     _launch(_forward, [*result], q, k, v, params)
     return result
+
+
+def attend_sampled_llvm(q: Tensor, k: Tensor, v: Tensor, probabilities: Tensor, scale: float) -> Partial:
+    q, k, v = (dense(x)[None] for x in (q, k, v))
+    out, lse = _like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+    group, tile = q.shape[1] // k.shape[1], q.shape[2] // probabilities.shape[1]
+    shared = None, None, probabilities[None], 1, 0, group, tile, float(scale)
+    launch(_forward, out, lse, q, k, v, *shared, head_size=q.shape[3], iterator=BySample)
+    return Partial(out[0], lse[0])
 
 
 def attend_llvm_backward(

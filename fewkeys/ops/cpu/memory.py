@@ -58,6 +58,11 @@ class Array:
             x = shuffle(x, x, range(used))
         statement(f"store {x}, {self.at(index).pointer}, align 2")
 
+    def prefetch(self, count: int) -> None:
+        """Starts to load the first entries of a dense row. They need not exist."""
+        for index in range(0, count, _LINE // _BYTES[self.kind]):
+            call("void", 0, "llvm.prefetch.p0", self.at(index).pointer, *(constant(x, "i32") for x in (0, 3, 1)))
+
     def __getitem__(self, index: Any) -> Value:
         return self.read(index, 0)
 

@@ -6,7 +6,7 @@ A row is one head of one query. Each tile of keys comes with the rows that see s
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .language import Value, Variable, constant, loop, maximum, minimum, when, where
+from .language import Value, Variable, call, constant, loop, maximum, minimum, when, where
 from .launch import LANES
 from .memory import Array, scratch
 from .tile_math import HEIGHT, KEY_TILE, round_up
@@ -159,3 +159,30 @@ class ByQuery(TileIterator):
                     self.keys[n] = self.gathered[minimum(first + n, found.value - 1)]
                 self._add_query(tile, query, _bits_below(found.value - first))
                 yield from self._yield_tile()
+
+
+class BySample(TileIterator):
+    """Gathers the keys that were drawn for the whole tile. `ids` (B, Hkv, tiles, N) holds their probabilities, or 0."""
+
+    def __init__(self, span: Bounds, ids: Array, size: Value, skips: Value, length: Value, group: Value) -> None:
+        super().__init__(span, ids, size, skips, length, group)
+        self.length, self.gathered = length, scratch("i32", ids.shape[3] + 1)
+        self.bias = scratch("float", KEY_TILE)
+        for row in loop(0, self.spare_row):
+            self.rows[row] = row
+
+    def key_tiles(self, tile: QueryTile, heads: Value) -> Iterator[None]:
+        probabilities, found = tile.shared(self.ids, heads).at(tile.first // self.length), Variable(0)
+        for key in loop(0, probabilities.shape[0]):
+            self.gathered[found.value] = key
+            found.value += (probabilities[key] > 0).count()
+        for first in loop(0, found.value, KEY_TILE):
+            for n in loop(0, KEY_TILE):
+                self.keys[n] = key = self.gathered[minimum(first + n, found.value - 1)]
+                bias = call("float", 0, "llvm.log2.f32", probabilities[key]) * -1
+                self.bias[n] = where(first + n < found.value, bias, -float("inf"))
+            self.count.value = self.spare_row
+            yield from self._yield_tile()
+
+    def mask_unseen(self, n: Value, column: int, logits: Value) -> Value:
+        return logits + self.bias.read(column, LANES)

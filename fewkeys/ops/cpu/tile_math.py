@@ -22,12 +22,12 @@ def round_up(n: Any, unit: Any) -> Any:
     return (n + unit - 1) // unit * unit
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: Value, degree: int = 6) -> Value:
     """For x below 128. Exactly 0 below -100, which keeps sums off the slow path for subnormal numbers."""
     magic = 1.5 * 2**23 + 127  # adding it leaves the biased exponent of the nearest integer in the low bits
     shifted = x + magic
-    fraction, series = x - (shifted - magic), floats(math.log(2) ** 6 / math.factorial(6))
-    for n in reversed(range(6)):
+    fraction, series = x - (shifted - magic), floats(math.log(2) ** degree / math.factorial(degree))
+    for n in reversed(range(degree)):
         series = series * fraction + math.log(2) ** n / math.factorial(n)
     return where(x < -100, 0, series * (shifted.bits_as("i32") << 23).bits_as("float"))
 
@@ -100,6 +100,7 @@ class Operands:
         self.kind, self.per_word = (BFLOAT, 2) if self.paired else ("float", 1)
         self.size, self.padded = size, round_up(size, LANES * self.per_word)
         self.columns = range(0, size, LANES)
+        self.degree = 4 if self.paired else 6  # of exp2's series; 4 errs by 4e-5, far below bfloat16's spacing
 
     def rows(self, count: Any) -> Array:
         return scratch(self.kind, count, self.padded)

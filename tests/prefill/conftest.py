@@ -1,0 +1,1 @@
+from tests.generation.support import pytest_generate_tests  # noqa: F401
