@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..configuration.base import STRICT_UP_TO
 from ..configuration.nsa import FORCED_BLOCKS
 from ..modeling.mechanisms import settings_of
 from ..utils.distillation import token_divergences
@@ -22,6 +23,7 @@ from ..utils.progress import progress
 from .allocation import Choice, cheapest
 from .job import Job, Recipe
 from .sensitivity import SensitivityProbe, last_logits
+from .thresholds import ThresholdSearch
 
 _BUDGET_FIELDS = {
     "nsa": ("sliding_window_size", "nsa_select_topk"),
@@ -109,15 +111,10 @@ def _with_recall(passage: Tensor, n_queries: int, n_tokens: int) -> Tensor:
 
 
 def _losses(
-    probe: SensitivityProbe, config: Any, settings: list[_Setting], groups: list[range]
+    probe: SensitivityProbe, sensitivities: list[Tensor], settings: list[_Setting], groups: list[range]
 ) -> Iterator[tuple[tuple[int, ...], float]]:
     """By first layer, stop and setting: the estimated divergence from each group of layers, and from its prefixes."""
-    layers, ablated, sensitivities = config.sparse_layers, _scaled(config, _ABLATED), []
-    for layer in layers:
-        (out,) = probe.sparse(ablated, [layer])
-        error = probe.error(layer, out)
-        # Where a token's output hardly moves, its divergence is rounding and says nothing.
-        sensitivities.append(probe.divergence(layer, out) / (error + 0.1 * error.mean()).clamp(min=1e-30))
+    layers = settings[0].config.sparse_layers
     for group, (n, setting) in itertools.product(groups, enumerate(settings)):
         loss = 0.0
         for place, out in zip(group, probe.sparse(setting.config, [layers[x] for x in group]), strict=True):
@@ -125,14 +122,17 @@ def _losses(
             yield (group.start, place + 1, n), loss
 
 
-def _search(config: Any, job: Job) -> dict[str, Any]:
-    """The config fields with the least estimated divergence."""
+def _search(config: Any, job: Job, thresholds: ThresholdSearch | None) -> dict[str, Any]:
+    """The budget's fields with the least estimated divergence. `thresholds` measures on the same passages."""
     length, n_queries = job.passages.shape[1], _n_queries(job.passages.shape[1])
     layers, settings, (groups, n_groups) = config.sparse_layers, _settings(config, length), _groups(config)
     losses: Counter[tuple[int, ...]] = Counter()
     for passage in progress(job.passages[:_N_PASSAGES], "Calibrating"):
         probe = SensitivityProbe(job.teacher, _with_recall(passage, n_queries, job.vocab_size), n_queries)
-        losses.update(dict(_losses(probe, config, settings, groups)))
+        sensitivities = [probe.sensitivity(n, *probe.sparse(_scaled(config, _ABLATED), [n])) for n in layers]
+        losses.update(dict(_losses(probe, sensitivities, settings, groups)))
+        if thresholds is not None:
+            thresholds.measure(probe, sensitivities)
     choices = [Choice(a, b, n, settings[n].cost * (b - a), loss) for (a, b, n), loss in losses.items()]
     chosen = cheapest(choices, len(layers), n_groups, _UNITS * len(layers))
 
@@ -153,15 +153,16 @@ def _trial(passage: Tensor, n_tokens: int) -> Tensor:
     return _with_recall(torch.cat([passage[:1], passage[1:].roll(n_queries)]), n_queries, n_tokens)
 
 
-def _predictions(model: PreTrainedModel, tokens: Tensor) -> Tensor:
-    return last_logits(model, tokens, _n_queries(len(tokens)), use_cache=False)
+def _predictions(model: PreTrainedModel, tokens: Tensor, is_strict: bool = True) -> Tensor:
+    inputs = {"use_cache": False} if is_strict else {"use_cache": True, "strict_budget": False}
+    return last_logits(model, tokens, _n_queries(len(tokens)), **inputs)
 
 
 def _set_budget(model: PreTrainedModel, fields: dict[str, Any]) -> None:
     model.config.fewkeys = (model.config.fewkeys or {}) | fields
 
 
-def _divergences(model: PreTrainedModel, job: Job, budgets: list[dict[str, Any]]) -> list[float]:
+def _divergences(model: PreTrainedModel, job: Job, budgets: list[dict[str, Any]], is_strict: bool) -> list[float]:
     """Under each budget, the whole model's mean KL divergence from its source. The model keeps the last budget."""
     passages, totals = job.passages[:_N_TRIALS], [0.0] * len(budgets)
     for passage in progress(passages, "Checking the calibration"):
@@ -169,21 +170,29 @@ def _divergences(model: PreTrainedModel, job: Job, budgets: list[dict[str, Any]]
         wanted = _predictions(job.teacher, tokens)
         for n, budget in enumerate(budgets):
             _set_budget(model, budget)
-            totals[n] += float(token_divergences(_predictions(model, tokens), wanted).mean())
+            totals[n] += float(token_divergences(_predictions(model, tokens, is_strict), wanted).mean())
     return [total / len(passages) for total in totals]
 
 
-def _calibrated(model: PreTrainedModel, job: Job) -> PreTrainedModel:
-    config = settings_of(model.config)
-    found = _search(config, job)
-    even = {name: getattr(config, name) for name in found}
-    before, after = _divergences(model, job, [even, found])
+def _keep_if_better(model: PreTrainedModel, job: Job, found: dict[str, Any], what: str, is_strict: bool) -> None:
+    even = {name: getattr(settings_of(model.config), name) for name in found}
+    before, after = _divergences(model, job, [even, found], is_strict)
     if not after <= before:
         _set_budget(model, even)
         job.notes.append(
-            "Calibration did harm and was undone: the budget is the same as without data. Its KL divergence "
+            f"Calibration did harm and was undone: {what} is the same as without data. Its KL divergence "
             f"from the source is {before:.3g}, and would have been {after:.3g}."
         )
+
+
+def _calibrated(model: PreTrainedModel, job: Job) -> PreTrainedModel:
+    config, length = settings_of(model.config), job.passages.shape[1]
+    has_tiles = model.device.type == "cpu" and not config.strict_budget and length - _n_queries(length) >= STRICT_UP_TO
+    thresholds = ThresholdSearch(config) if has_tiles and isinstance(config.prefill_threshold, float) else None
+    found = _search(config, job, thresholds)
+    if thresholds is not None:
+        _keep_if_better(model, job, {"prefill_threshold": thresholds.best()}, "prefill_threshold", is_strict=False)
+    _keep_if_better(model, job, found, "the budget", is_strict=True)
     return model
 
 

@@ -13,6 +13,7 @@ from ..cache.window import Keys
 from ..compat import CACHE_NAME
 from ..modeling.attention import SharedIndices, Step, dense_attention
 from ..modeling.mechanisms import model_class_of
+from ..ops.prefill import DENSE_TAIL, Sampling, sampled_attention
 from ..utils.distillation import token_divergences
 
 
@@ -56,6 +57,18 @@ class SensitivityProbe:
             q, keys, step, _ = self.calls[n]
             store = mechanism.cache_class.layer_class(config, n, kept=False)
             yield mechanism.attention_class.attend(q, keys, step._replace(config=config, cache=store, indices=indices))
+
+    def sampled(self, layer: int, threshold: float) -> tuple[Tensor, float]:
+        """The layer's attention output under this `prefill_threshold`, and the keys that it read."""
+        q, (k, v, layout, _), step, _ = self.calls[layer]
+        out, n_read = sampled_attention(step.primitives(q), q, k, v, layout, Sampling(threshold, 0, DENSE_TAIL, layer))
+        return out, float(n_read)
+
+    def sensitivity(self, layer: int, out: Tensor) -> Tensor:
+        """(T,): the divergence that each token's error costs, judged by an attention output that has a large one."""
+        error = self.error(layer, out)
+        # Where a token's output hardly moves, its divergence is rounding and says nothing.
+        return self.divergence(layer, out) / (error + 0.1 * error.mean()).clamp(min=1e-30)
 
     def error(self, layer: int, out: Tensor) -> Tensor:
         """(T,): the squared change that this attention output makes after the layer's output projection."""

@@ -118,6 +118,9 @@ def train(
         model = initial.build(
             decoded(rows, tokenizer) if about_rows["held-out rows"] else texts, fitting_length, arguments.device
         )
+    if hasattr(settings_of(model.config), "strict_budget"):  # training fits the weights to the per-query rule
+        strict = {"strict_budget": initial.fields.get("strict_budget", True)}
+        model.config.fewkeys = (model.config.fewkeys or {}) | strict
     trainer = LanguageModelTrainer(
         model,
         arguments,

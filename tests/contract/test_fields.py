@@ -90,6 +90,7 @@ def test_each_field_changes_the_loss(case, changes, runtime):
 @pytest.mark.parametrize(("case", "changes"), CHANGES, ids=[case.mechanism for case, _ in CHANGES])
 def test_no_field_of_a_mechanism_is_left_out(case, changes):
     tested_elsewhere = {"memory_bias_init"}  # It sets a starting value, which randomising replaces.
+    tested_elsewhere |= {"strict_budget", "prefill_threshold"}  # They change no loss: see tests/prefill.
     tested_elsewhere.add("read_summaries")  # It needs another gate: see the next test.
     own = {field.name for field in fields(CLASSES[case.mechanism][0])} - {field.name for field in fields(FewKeysConfig)}
     assert own and own <= changes.keys() | tested_elsewhere

@@ -112,7 +112,7 @@ def test_chunked_prefill(case, fast, cached):
     cache = filled_cache(model, tokens, mask, cached) if cached else None
     with recorded_lengths(model) as lengths:
         output = generate(model, tokens, mask, prefill_chunk_size=7, cache=cache)
-    assert lengths == ([7, 6] if cached else [7, 7, 7, 1]) + [1] * (NEW - 1)
+    assert lengths == ([5, 7, 1] if cached else [7, 7, 7, 1]) + [1] * (NEW - 1)
     assert_matches_one_pass(model, fast, output, mask)
 
 

@@ -5,6 +5,7 @@ import torch
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
+from tests.data.words import word_tokenizer, words
 from tests.stock.families import BUDGETS, MECHANISMS, assert_close, assert_differs, logits, tiny_model
 
 SIZES = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
@@ -107,3 +108,13 @@ def test_new_models_are_strict():
     assert fewkeys.NSAConfig().strict_budget and fewkeys.MemorySparseConfig().strict_budget
     with pytest.raises(ValueError, match="strict_budget must be True"):
         fewkeys.NSAConfig(strict_budget=False)
+
+
+def test_calibration_lowers_the_threshold_of_the_layer_that_matters(mechanism, monkeypatch):
+    monkeypatch.setattr("fewkeys.conversion.calibration._N_PASSAGES", 1)
+    source = tiny_model("llama", "sdpa", **SIZES)
+    source.model.layers[0].self_attn.o_proj.weight.data *= 1e-3
+    data = [words(TOKENS[0].roll(n).tolist() * 2) for n in range(3)]
+    model = fewkeys.convert(source, mechanism, **BUDGETS[mechanism], data=data, tokenizer=word_tokenizer(), length=2560)
+    idle, busy = model.config.prefill_threshold
+    assert idle > BUDGETS[mechanism]["prefill_threshold"] > busy
