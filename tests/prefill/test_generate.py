@@ -112,9 +112,10 @@ def test_new_models_are_strict():
 
 def test_calibration_lowers_the_threshold_of_the_layer_that_matters(mechanism, monkeypatch):
     monkeypatch.setattr("fewkeys.conversion.calibration._N_PASSAGES", 1)
-    source = tiny_model("llama", "sdpa", **SIZES)
-    source.model.layers[0].self_attn.o_proj.weight.data *= 1e-3
+    source = tiny_model("llama", "sdpa", max_position_embeddings=4096)
+    for layer in source.model.layers[:3]:
+        layer.self_attn.o_proj.weight.data *= 1e-3
     data = [words(TOKENS[0].roll(n).tolist() * 2) for n in range(3)]
     model = fewkeys.convert(source, mechanism, **BUDGETS[mechanism], data=data, tokenizer=word_tokenizer(), length=2560)
-    idle, busy = model.config.prefill_threshold
-    assert idle > BUDGETS[mechanism]["prefill_threshold"] > busy
+    *idle, busy = model.config.prefill_threshold
+    assert max(idle) > BUDGETS[mechanism]["prefill_threshold"] > busy
