@@ -1,7 +1,7 @@
 """What a stock model passes to its layers in place of a mask. It tells each layer where its tokens and keys lie."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +56,11 @@ class StockMask(Memo):
     @property
     def dtype(self) -> torch.dtype:
         raise _custom_mask()  # only a layer that goes on to edit its mask asks
+
+    def __add__(self, other: Any) -> NoReturn:
+        raise refusal("adds its mask to attention logits of its own")
+
+    __radd__ = __add__
 
     def _shows(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Whether the model's own mask lets each query see one key. Both are columns (B, T)."""
@@ -131,6 +136,7 @@ class UncachedMask(StockMask):
         self.model_config = model_config
         self.live, self.length, self.first_key, self.n_keys = live, length, first_key, n_keys
         self.whole: Layout | None = None
+        self.shape = len(live), 1, length, n_keys  # transformers reads it where a decoder is handed a finished mask
 
     def prepare(
         self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents

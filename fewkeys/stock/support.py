@@ -1,6 +1,7 @@
 """Which stock models we can serve."""
 
 import inspect
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -33,10 +34,13 @@ def check_model(config_class: type[FewKeysConfig], model: PreTrainedModel) -> No
     """Raises at load for what can be told from the model's class and config. Its layers may not exist yet."""
     config = model.config.get_text_config(decoder=True)
     family, source = _family_of(type(model))
-    if config is model.config and (not family._can_set_attn_implementation() or "_ATTENTION_CLASSES[" in source):
+    has_own_table = re.search(r"(?<!VISION)_ATTENTION_CLASSES\[", source)  # of classes by name, which lacks ours
+    if config is model.config and (has_own_table or not family._can_set_attn_implementation()):
         raise refusal("does not use transformers' attention interface")
     if model.config.is_encoder_decoder or not getattr(config, "is_causal", True):
         raise refusal("is not a causal decoder")
+    if not hasattr(config, "num_hidden_layers"):
+        raise refusal("is not one stack of decoder layers")
     kinds = set(layer_types(config))
     if others := [kind for kind in kinds - ATTENTION_LAYERS - RECURRENT_LAYERS if kind.endswith("_attention")]:
         raise refusal(f"has {min(others)} layers, whose masks are neither causal nor sliding")

@@ -6,6 +6,7 @@ into the manual.
 
 import argparse
 import copy
+import re
 import tempfile
 import textwrap
 import traceback
@@ -14,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto
 from transformers.utils import logging
@@ -27,7 +29,7 @@ AUTO_CLASSES = {
     **dict.fromkeys(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, AutoModelForImageTextToText),
     **dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, AutoModelForCausalLM),
 }
-FAMILIES = sorted(AUTO_CLASSES)
+FAMILIES = sorted(name for name in AUTO_CLASSES if not name.startswith("fewkeys"))
 CACHES = {"nsa": fewkeys.NSACache, "memory_sparse": fewkeys.IndexCache}
 SERVED, OWN_CACHE, UNTESTED = "Served", "Served, with the family's own cache", "Not tested"
 PAGE = Path(__file__).parents[2] / "docs/families.md"
@@ -90,13 +92,16 @@ def outcome(family, verbose=False):
 
 def outcome_at_full_size(family):
     """Without weights, only a refusal at load can show."""
-    try:
-        config = AutoConfig.for_model(family)
-        with torch.device("meta"):
-            AUTO_CLASSES[family].from_config(config, attn_implementation="nsa")
-    except Exception as error:
-        if "Sparse attention" in str(error):
-            return cause_of(error)
+    for name in ("nsa", "eager"):
+        try:
+            with torch.device("meta"):
+                AUTO_CLASSES[family].from_config(AutoConfig.for_model(family), attn_implementation=name)
+        except Exception as error:
+            if "Sparse attention" in str(error):
+                return cause_of(error)
+        else:
+            assert name == "nsa", "it loads with eager attention, and fails with ours"
+            break
     return UNTESTED
 
 
@@ -122,7 +127,8 @@ def check(family, config, source, briefly=False):
         assert is_close(generate(model), dense), mechanism
         model.config.fewkeys = BUDGETS[mechanism]
         sparse = generate(model)
-        if not all(cache_class(model.config).config.dense_windows):
+        # A window that was switched on may slide in every layer, whatever their types say.
+        if not (all(cache_class(model.config).config.dense_windows) or (briefly and config.sliding_window)):
             assert (torch.stack(sparse.logits) - torch.stack(dense.logits)).abs().max() > 1e-4, "silently dense"
         assert not caches_exactly or is_close(sparse, generate(model, use_cache=False)), "without a cache"
         if has_ours and mechanism == "nsa" and not briefly:
@@ -134,9 +140,9 @@ def check_equals_dense(model, references):
     """While the budget covers the input."""
     source, lengths = references[0], [14, 23]
     mask = torch.stack([(COLUMNS >= 5) & (COLUMNS < 33), (COLUMNS < 9) | (COLUMNS >= 13)])
-    positions = torch.cat([torch.arange(n) for n in lengths])[None].expand(2, -1)
+    positions = torch.cat([torch.arange(n) for n in lengths]).repeat(2, 1)
     parts = zip(TOKENS.split(lengths, 1), positions.split(lengths, 1), strict=True)
-    separate = torch.cat([logits(source, tokens, position_ids=x) for tokens, x in parts], 1)
+    separate = torch.cat([logits(source, tokens, position_ids=x.contiguous()) for tokens, x in parts], 1)
     plain, padded = logits(source), [logits(x, attention_mask=mask.long())[mask] for x in references]
     for use_cache in (False, True):
         assert is_close(logits(model, use_cache=use_cache), plain), "plain"
@@ -175,7 +181,7 @@ def listed():
 
 
 def write(outcomes):
-    page = PAGE.read_text().partition("\n## ")[0]
+    page = re.sub(r"(?<=transformers )[\d.]+", transformers.__version__, PAGE.read_text().partition("\n## ")[0])
     for heading in sorted(set(outcomes.values()), key=lambda x: (["Ser", "Ref", "Not"].index(x[:3]), x)):
         names = ", ".join(f"`{name}`" for name, x in outcomes.items() if x == heading)
         page += f"\n## {heading}\n\n{textwrap.fill(names, 120, break_on_hyphens=False)}\n"

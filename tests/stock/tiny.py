@@ -10,9 +10,9 @@ from transformers import AutoConfig, PreTrainedConfig
 
 DEPTH = 4
 SMALL = {
-    97: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    97: "vocab_size vocab_size_per_layer_input unpadded_vocab_size encoder_hash_byte_group_vocab num_embeddings",
     32: "hidden_size d_model n_embd embed_dim embedding_size word_embed_proj_dim lru_width emb_dim mamba_d_ssm "
-    "out_hidden_size text_hidden_size projection_dim output_dim",
+    "out_hidden_size text_hidden_size projection_dim output_dim hidden_size_global base_channels latent_channels",
     24: "intermediate_size ffn_dim d_ff n_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size moe_intermediate_size "
     "shared_expert_intermediate_size shared_intermediate_size dff intermediate_size_mlp expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size dense_intermediate_size block_ff_dim prefix_dense_intermediate_size "
@@ -34,13 +34,16 @@ SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
 REQUIRED = {"head_dim": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "is_decoder": True}
 REQUIRED |= dict.fromkeys(["num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"], DEPTH)
 MIXED = ["linear_attention", "full_attention"] * 2
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64, "partial_rotary_factor": 0.5}
 SPECIAL = {
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
     "chameleon": {"vocabulary_map": {"<image>": 96}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},
     },
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gemma4_text": {"num_kv_shared_layers": 2},
@@ -49,10 +52,17 @@ SPECIAL = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mistral4": {"head_dim": 16, "rope_parameters": {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1, **YARN}},
     "mllama_text_model": {"cross_attention_layers": [2]},
     "moshi": {"sliding_window": 128},  # as long as any input, as in its checkpoints
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 95},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 95},
+    "step3p5": {"sliding_window": 11},
+    "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_head_dim": 16, "layers_block_type": ["mamba", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -78,6 +88,8 @@ def shrunk(default):
     for name, value in vars(default).items():
         if isinstance(value, PreTrainedConfig):
             small[name] = shrunk_config(value)
+        elif name == "vision_feature_layer" and isinstance(value, list):
+            small[name] = [1] * len(value)
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             small[name] = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}.get(name, 96)
         elif isinstance(value, list) and value and len(value) == depth and name not in small:
