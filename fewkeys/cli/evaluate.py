@@ -1,4 +1,4 @@
-"""Compare sparse attention with the dense source and with a plain window: perplexity, retrieval, cache and speed."""
+"""Compare sparse attention with the dense source and with a plain window: right answers, perplexity and speed."""
 
 import argparse
 import time
@@ -30,8 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--length", type=count, nargs="+", metavar="N", help="in tokens; default: 4096 8192, or what the model has"
     )
-    parser.add_argument("--facts", type=count, default=40, metavar="N", help="at each length; default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="for the facts; default: %(default)s")
+    parser.add_argument("--facts", type=count, default=40, metavar="N", help="codes to recall; default: %(default)s")
+    for task, what in {"chains": "chains of references to follow", "lists": "lists to gather"}.items():
+        parser.add_argument(f"--{task}", type=int, metavar="N", help=f"{what}; default: a quarter of --facts")
+    parser.add_argument(
+        "--passages", type=count, default=1, metavar="N", help="that share the questions; default: 1, if they fit"
+    )
+    parser.add_argument("--no-perplexity", action="store_true", help="save the second reading that perplexity needs")
+    parser.add_argument("--no-window", action="store_true", help="leave out the plain window")
+    parser.add_argument("--seed", type=int, default=0, help="for the questions; default: %(default)s")
     parser.add_argument("--output", type=folder, metavar="FOLDER", help="new or empty; default: evaluation-DATE-TIME")
 
 
@@ -55,6 +62,11 @@ def run(arguments: argparse.Namespace) -> None:
         tokenizer=tokenizer,
         lengths=arguments.length,
         n_facts=arguments.facts,
+        n_chains=arguments.chains,
+        n_lists=arguments.lists,
+        n_passages=arguments.passages,
+        perplexity=not arguments.no_perplexity,
+        window=not arguments.no_window,
         seed=arguments.seed,
         dtype=arguments.dtype or default_dtype(arguments.device, config.dtype),
         device=arguments.device,
@@ -65,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         note(f"To compare {source} with its dense source, name that first: fewkeys evaluate SOURCE {source} ...")
     with explain_full_disk(output, "or choose another --output"), replacing(output) as new:
         report.save(new)
-    note(f"Wrote results.json, perplexity.png and retrieval.png to {output}.")
+    note(f"Wrote results.json and the plots to {output}.")
 
 
 def _not_a_mechanism(name: str) -> str:

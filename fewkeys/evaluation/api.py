@@ -1,7 +1,6 @@
 """`evaluate`: checks the request, then measures one model after another."""
 
 import os
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import fields as dataclass_fields
 from typing import Any, TypeAlias
@@ -10,16 +9,14 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
-from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..modeling.mechanisms import MECHANISMS, is_converted, mechanism_of, saved_mechanism
 from ..utils.devices import checked_device, cpu_by_default
 from ..utils.loading import config_of, load_whole, tokenizer_for
-from ..utils.progress import progress
-from .facts import FACTS_PER_PASSAGE, Probe, plant
-from .figures import row
+from .facts import make_probes
+from .figures import Row, row
 from .measure import Measured, measure
-from .models import SINKS, check_sparse, keys_read, sparse_model, window_budget, window_model
+from .models import check_sparse, keys_read, sparse_model, window_budget, window_model
 from .report import Report
 
 Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -33,6 +30,11 @@ def evaluate(
     tokenizer: PreTrainedTokenizerBase | str | None = None,
     lengths: Sequence[int] | None = None,
     n_facts: int = 40,
+    n_chains: int | None = None,
+    n_lists: int | None = None,
+    n_passages: int = 1,
+    perplexity: bool = True,
+    window: bool = True,
     seed: int = 0,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
@@ -42,6 +44,10 @@ def evaluate(
 
     Each is "nsa" or "memory_sparse" (both by default), which take the config fields among the further keywords, or a
     folder, a Hub id or a loaded model. `dtype` and `device` are for loading the source; the others follow it.
+
+    Each model reads `n_passages` of each length once, or more passages if the questions need the room. It is asked for
+    `n_facts` codes, and by default for a quarter as many chains and lists. `perplexity=False` saves a second reading,
+    and `window=False` the window-only models.
     """
     device = None if device is None else checked_device(device)
     if isinstance(source, torch.nn.Module):
@@ -49,24 +55,28 @@ def evaluate(
     config = config_of(source)
     is_dense = not is_converted(config)
     entries, own_fields, lengths = checked_request(config, models, lengths, fields)
+    counts = _question_counts(n_facts, n_chains, n_lists, n_passages)
     with cpu_by_default():
-        probes = _probes(data, tokenizer_for(tokenizer, config.name_or_path), lengths, n_facts, seed, config)
-        depths = torch.tensor([fact.depth for probe in probes[lengths[-1]] for fact in probe.facts])
-
-    dense = _loaded(source, dtype or "auto", device)
-    if is_dense:
-        window_model(dense, SINKS + 1)  # refuses adapters and offloaded weights now, and not after the first run
-    longest, n_runs = lengths[-1], sum(map(len, probes.values())) + 1
+        probes = make_probes(data, tokenizer_for(tokenizer, config.name_or_path), lengths, counts, n_passages, seed)
+    longest = lengths[-1]
+    questions = [question for probe in probes[longest] for question in probe.questions]
+    texts = [*(probe.tokens for probe in probes[longest]), *(x for q in questions for x in (q.prompt, q.answer))]
+    check_vocabulary(int(torch.cat(texts).max()), config)
 
     def run(name: str, model: PreTrainedModel) -> Measured:
-        with progress(None, name, total=n_runs) as bar:
-            return measure(model, probes, bar.update)
+        return measure(model, name, probes, reference, perplexity)
 
-    first = "dense" if is_dense else str(mechanism_of(config))
-    reference = run(first, dense)
-    if not reference.losses.isfinite().all():
+    def row_of(name: str, its: PreTrainedConfig, own: Measured, floor: tuple[str, Measured] | None = None) -> Row:
+        with cpu_by_default():
+            return row(name, {length: keys_read(its, length) for length in lengths}, own, reference, floor, questions)
+
+    dense = _loaded(source, dtype or "auto", device)
+    # On our kernels and cache too, so that a difference in time comes from sparsity alone.
+    first, model = ("dense", sparse_model(dense, "dense", {})) if is_dense else (str(mechanism_of(config)), dense)
+    reference = measure(model, first, probes, None, perplexity)
+    if not torch.cat([reference.losses, reference.by_length[longest].answers.loss]).isfinite().all():
         raise ValueError(f"The source's losses are not finite in {dense.dtype}. Load it in float32 or bfloat16.")
-    rows, windows = [row(first, keys_read(dense.config, longest), reference, reference, None, depths)], {}
+    rows, window_rows, windows = [row_of(first, model.config, reference)], [], {}
     for name, entry in entries.items():
         if _is_mechanism(entry):
             model = sparse_model(dense, str(entry), own_fields[entry])
@@ -74,17 +84,16 @@ def evaluate(
             model = _loaded(entry, dense.dtype, dense.device)
             if mechanism := _budgeted(entry):
                 model = sparse_model(model, mechanism, {})
-        own, n_keys = run(name, model), keys_read(model.config, longest)
-        budget = window_budget(model.config, config, longest) if is_dense else longest
+        own, its = run(name, model), model.config
         del model  # so that only two models have to fit
-        window = f"window of {budget:,}"
+        budget = window_budget(its, config, longest) if is_dense and window else longest
         if budget < longest and budget not in windows:
-            windows[budget] = window, run(window, window_model(dense, budget))
-        rows.append(row(name, n_keys, own, reference, windows.get(budget), depths))
-    for budget, (name, own) in windows.items():
-        rows.append(row(name, keys_read(config, longest, budget), own, reference, None, depths))
-    dtype_name = str(dense.dtype).removeprefix("torch.")
-    return Report(config.name_or_path, _hardware(dense.device), dtype_name, lengths, len(depths), seed, rows)
+            label, model = f"window of {budget:,}", window_model(dense, budget)
+            windows[budget] = label, run(label, model)
+            window_rows.append(row_of(label, model.config, windows[budget][1]))
+        rows.append(row_of(name, its, own, windows.get(budget)))
+    setting = config.name_or_path, _hardware(dense.device), str(dense.dtype).removeprefix("torch.")
+    return Report(*setting, lengths, n_facts, len(probes[longest]), seed, rows + window_rows)
 
 
 def checked_request(
@@ -174,19 +183,13 @@ def _checked_lengths(
     return sorted(set(lengths))
 
 
-def _probes(
-    data: Any, tokenizer: PreTrainedTokenizerBase, lengths: list[int], n_facts: int, seed: int, config: PreTrainedConfig
-) -> dict[int, list[Probe]]:
-    """Shorter probes start like the longest, and hold the same facts. A short text serves several times."""
-    if not is_count(n_facts, 1):
-        raise ValueError(f"The number of facts must be an integer of at least 1, but is {n_facts!r}.")
-    shares = [min(FACTS_PER_PASSAGE, n_facts - first) for first in range(0, n_facts, FACTS_PER_PASSAGE)]
-    texts, probes = passages(data, tokenizer, lengths[-1], len(shares)), {}
-    for length in lengths:
-        rng = random.Random(seed)
-        probes[length] = [plant(texts[n % len(texts), :length], tokenizer, k, rng) for n, k in enumerate(shares)]
-    check_vocabulary(max(int(probe.tokens.max()) for probe in probes[lengths[-1]]), config)
-    return probes
+def _question_counts(n_facts: int, n_chains: int | None, n_lists: int | None, n_passages: int) -> dict[str, int]:
+    given = {"facts": (n_facts, 1), "passages": (n_passages, 1), "chains": (n_chains, 0), "lists": (n_lists, 0)}
+    for name, (count, least) in given.items():
+        if not (is_count(count, least) or (count is None and not least)):
+            raise ValueError(f"The number of {name} must be an integer of at least {least}, but is {count!r}.")
+    others = {"chains": n_chains, "lists": n_lists}
+    return {"codes": n_facts} | {task: n_facts // 4 if count is None else count for task, count in others.items()}
 
 
 def _hardware(device: torch.device) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from ..configuration.stock import ATTENTION_LAYERS, layer_types, sliding_windows
 from ..conversion.config import converted_config
@@ -10,6 +10,7 @@ from ..conversion.weights import with_weights
 from ..modeling.mechanisms import is_converted, is_training_free, mechanism_of, settings_of
 
 SINKS = 4  # without its first tokens, a pretrained model under a window falls apart (Xiao et al., arXiv 2309.17453)
+_POSITIONS = 256  # at which a budget is worked out, for its mean over a prompt
 
 
 def check_sparse(source: PreTrainedConfig, mechanism: str, fields: dict[str, Any]) -> None:
@@ -33,12 +34,20 @@ def window_model(source: PreTrainedModel, budget: int) -> PreTrainedModel:
     return sparse_model(source, "window", {"window_size": budget - SINKS, "n_sink": SINKS})
 
 
-def keys_read(config: PreTrainedConfig, length: int, window: int | None = None) -> float:
+def keys_read(config: PreTrainedConfig, length: int) -> float:
     """The most keys and summaries that the last of `length` tokens attends to, averaged over heads and layers."""
     windows = _attention_windows(config)
     if mechanism_of(config):
         return sum(settings_of(config).keys_read(n, length) for n in windows) / len(windows)
-    return sum(min(own or window or length, length) for own in windows.values()) / len(windows)
+    return sum(min(own or length, length) for own in windows.values()) / len(windows)
+
+
+def prompt_keys_read(config: PreTrainedConfig, cache: Cache | None, length: int) -> float:
+    """The same, averaged over a prompt that was just read into `cache`, which has a count if no budget applied."""
+    if (counted := getattr(cache, "prompt_keys_read", None)) is not None:
+        return float(counted)
+    n = min(length, _POSITIONS)
+    return sum(keys_read(config, 1 + round(i * (length - 1) / (n - 1))) for i in range(n)) / n
 
 
 def _attention_windows(config: PreTrainedConfig) -> dict[int, int | None]:

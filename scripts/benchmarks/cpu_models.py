@@ -17,9 +17,7 @@ MECHANISMS = ("nsa", "memory_sparse", "growing_memory", "mosrah")
 _CONFIGS: dict[str, Callable[..., Any]] = {
     "stock": LlamaConfig,
     # Llama on our kernels and cache, which shows what sparsity earns and what plumbing earns.
-    "dense": lambda **shape: fewkeys.GrowingMemoryConfig(
-        kv_share_group=1, use_memory=False, normalize_kv_input=True, **shape
-    ),
+    "dense": fewkeys.DenseConfig,
     "nsa": fewkeys.NSAConfig,
     "memory_sparse": fewkeys.MemorySparseConfig,
     "growing_memory": fewkeys.GrowingMemoryConfig,

@@ -1,15 +1,15 @@
 """Whole models through `generate`, beside a stock Llama of the same shape."""
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, StoppingCriteria
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import fewkeys
+from fewkeys.evaluation.timing import timed_generate
 
-from .timing import print_row, synchronize
+from .timing import print_row
 
 LLAMA_1B = {
     "vocab_size": 128256,
@@ -23,27 +23,12 @@ LLAMA_1B = {
 }
 
 
-class Stopwatch(StoppingCriteria):
-    """Notes when each token is ready."""
-
-    def __init__(self) -> None:
-        synchronize()
-        self.times = [time.perf_counter()]
-
-    def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        synchronize()
-        self.times.append(time.perf_counter())
-        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
-
-
 def time_generate(model: Any, prompt: torch.Tensor, new_tokens: int, **options: Any) -> tuple[float, float]:
-    """Seconds to the first token, and the median for each further one."""
-    watch = Stopwatch()
-    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    options.setdefault("attention_mask", torch.ones_like(prompt))
-    model.generate(prompt, stopping_criteria=[watch], pad_token_id=0, **lengths, **options)
-    steps = torch.tensor(watch.times, dtype=torch.float64).diff()
-    return float(steps[0]), float(steps[1:].median())
+    """Seconds to the first token, and for each further one."""
+    timing, _ = timed_generate(
+        model, prompt, pad_token_id=0, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **options
+    )
+    return timing.prefill_seconds, 1 / timing.tokens_per_second
 
 
 def generate(length: int, caches: Iterable[str | None] = (None, "static")) -> None:

@@ -13,6 +13,7 @@ from tests.stock.families import BUDGETS
 def evaluate(tmp_path, monkeypatch, capsys, device):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(measure, "_NEW_TOKENS", 2)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())  # drawing is slow
     source = long_model()
     source.save_pretrained("source")
     character_tokenizer().save_pretrained("source")
@@ -30,21 +31,41 @@ def evaluate(tmp_path, monkeypatch, capsys, device):
     return run
 
 
+def names(output):
+    return [line.split("  ")[0] for line in output.split("\n\n")[1].splitlines()[2:]]
+
+
 def test_it_prints_a_table_and_writes_files(evaluate, tmp_path):
     table = evaluate("source nsa --attention nsa memory_sparse --set sparse_topk=9 --set recent_window_size=9")
     (folder,) = tmp_path.glob("evaluation-*")
-    assert {file.name for file in folder.iterdir()} == {"results.json", "perplexity.png", "retrieval.png"}
+    assert {file.name for file in folder.iterdir()} == {
+        "results.json",
+        "answers.png",
+        "perplexity.png",
+        "retrieval.png",
+    }
     rows = json.loads((folder / "results.json").read_text())["rows"]
     expected = {"dense": 200, "nsa": 200, "memory_sparse": 18, "./nsa": 8, "window of 18": 18, "window of 8": 8}
     assert {row["name"]: row["keys_read"] for row in rows} == expected
     assert rows[1]["perplexity"] == pytest.approx(rows[0]["perplexity"], rel=1e-4)  # its budget covers the text
-    for row, line in zip(rows, table.splitlines()[2:], strict=True):
-        assert line.startswith(row["name"]) and f"{row['perplexity']:.2f}" in line
+    _, answers, losses, legend, verdict = (part.splitlines() for part in table.split("\n\n"))
+    for row, first, second in zip(rows, answers[2:], losses[1:], strict=True):
+        codes = row["tasks"]["codes"]
+        figures = [f"{codes['right']}/1", f"{codes['answer_kl']:.3f}", f"{row['prompt_keys_read']:.0f}"]
+        assert first.removeprefix(row["name"]).split()[:4] == [*figures, f"{row['keys_read']:.0f}"]
+        assert second.startswith(row["name"]) and f"{row['perplexity']:.2f}" in second
+    assert {"window of N", "codes", "KL", "deviation"} <= {line.split("  ")[0] for line in legend}
+    assert len(verdict) == 1
+
+
+def test_the_cheapest_form(evaluate, tmp_path):
+    table = evaluate("source --attention memory_sparse --set sparse_topk=9 --no-perplexity --no-window --output out")
+    assert names(table) == ["dense", "memory_sparse"] and "perplexity" not in table
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"results.json", "answers.png", "retrieval.png"}
 
 
 def test_a_converted_model_brings_its_source(evaluate):
-    lines = evaluate("nsa --output out").splitlines()
-    assert [line.split("  ")[0] for line in lines[2:]] == ["dense", "./nsa", "window of 8"]
+    assert names(evaluate("nsa --output out")) == ["dense", "./nsa", "window of 8"]
 
 
 @pytest.mark.parametrize(("line", "name"), [("source budgeted", "budgeted"), ("budgeted", "memory_sparse")])
@@ -68,7 +89,7 @@ def test_a_loaded_source_is_not_measured_in_another_dtype_than_was_asked():
 def test_a_model_of_several_sources_is_measured_alone(evaluate):
     metadata = {"base_model": ["source", "another"]}
     fewkeys.convert(long_model(), "nsa", card_metadata=metadata).save_pretrained("merged")
-    assert [line.split()[0] for line in evaluate("merged --tokenizer source").splitlines()[2:]] == ["nsa"]
+    assert names(evaluate("merged --tokenizer source")) == ["nsa"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.stock.families import tiny_model
 
-LENGTH = 1400  # eight facts and their questions take about 650 characters
+LENGTH = 800  # four codes, a chain and a list take about 450 characters
 CHARACTERS = ["<pad>", "<s>", "</s>", *string.ascii_letters, *string.digits, " ", ".", "\n"]
 TEXTS = ["".join(random.Random(n).choices(string.ascii_lowercase + "    .", k=3000)) for n in range(2)]
 
