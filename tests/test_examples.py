@@ -131,7 +131,7 @@ def test_hub(stand_in):
 
 def test_converting(stand_in, capsys):
     stand_in()
-    assert len(run_examples("docs/converting.md")["slots"]) == 3 * 2
+    assert len(run_examples("docs/converting.md")["memory"]) == 3 * 2
     assert "Held-out perplexity" in capsys.readouterr().out
     sparse, shared = (AutoModelForCausalLM.from_pretrained(f"smollm2-{x}").config for x in ("sparse", "shared"))
     assert sparse.sparse_topk == 768 and shared.layer_sets == [range(2)]

@@ -180,8 +180,8 @@ def _keep_if_better(model: PreTrainedModel, job: Job, found: dict[str, Any], wha
     if not after <= before:
         _set_budget(model, even)
         job.notes.append(
-            f"Calibration did harm and was undone: {what} is the same as without data. Its KL divergence "
-            f"from the source is {before:.3g}, and would have been {after:.3g}."
+            f"Calibration made the model worse and was undone: {what} is the same as without data. Its KL "
+            f"divergence from the source is {before:.3g}, and would have been {after:.3g}."
         )
 
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..configuration.base import FewKeysConfig, TrainingFreeConfig
 from ..configuration.stock import mark_converted, warn_if_all_sliding
-from ..modeling.mechanisms import is_converted, mechanism_of, model_class_of, own_budget
+from ..modeling.mechanisms import is_converted, mechanism_of, model_class_of, own_budget, set_budget
 from ..utils.loading import auto_class
 from .families import LLAMA_LIKE, backbone_fields, obstacle_to_backbone
 
@@ -55,7 +55,7 @@ def dense_config(source: PreTrainedConfig, like: PreTrainedConfig, fields: Mappi
 
 def _stock_config(source: PreTrainedConfig, mechanism: str, fields: Mapping[str, Any]) -> PreTrainedConfig:
     config = copy.deepcopy(source)
-    config.fewkeys = {name: value for name, value in fields.items() if name != "card_metadata"}
+    set_budget(config, {name: value for name, value in fields.items() if name != "card_metadata"})
     config.card_metadata = fields.get("card_metadata")
     mark_converted(config, mechanism)
     with torch.device("meta"):  # the model's constructor refuses what we cannot serve

@@ -13,7 +13,7 @@ from .job import Job, Recipe
 from .regression import Regression, token_weights
 from .stream import MOST_TOKENS, ResidualStream, recorded
 
-# Step sizes, as shares of each matrix's output. Least squares leaves little to gain, and larger ones did harm.
+# Step sizes, as shares of each matrix's output. Least squares leaves little to gain, and larger ones raised the error.
 _RATES = {"q_proj": 0.003, "k_proj": 0.003, "v_proj": 0.003, "o_proj": 0.003, "router": 0.05}
 _N_SAMPLED = 2  # samples on which heads are compared and copied
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..configuration.base import FewKeysConfig
 from ..configuration.stock import converted_mechanism, mark_converted
 from ..modeling.causal_lm import FewKeysForCausalLM
-from ..modeling.mechanisms import MECHANISMS
+from ..modeling.mechanisms import MECHANISMS, set_budget
 from ..utils.loading import cast_weights, inherited_generation_config
 from .families import backbone_weights
 
@@ -47,9 +47,11 @@ def _in_own_class(
     for weight in plain:
         if copy_weights and (alias := aliases[id(weight)]).data_ptr() == weight.data_ptr():
             alias.data = alias.data.clone()
-    model.config.fewkeys, model.config.card_metadata = config.fewkeys, config.card_metadata
+    set_budget(model.config, config.fewkeys)
+    model.config.card_metadata = config.card_metadata
     mark_converted(model.config, mechanism := str(converted_mechanism(config)))
     model.set_attn_implementation(mechanism)
+    model.provenance.record(model.provenance.stored_name, None, None)  # the source may have changed since it was loaded
     return model
 
 

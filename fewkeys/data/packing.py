@@ -32,10 +32,15 @@ class PackedRows(torch.utils.data.Dataset):
     def __init__(self, texts: Dataset, tokenizer: PreTrainedTokenizerBase, length: int, packs: bool = True) -> None:
         self.pieces, self.length = _tokenised(texts, tokenizer).with_format("arrow"), length
         sizes, opens, self.checksum = [np.zeros(1, np.int64)], [np.zeros(0, bool)], 0
+        self.highest_token = 0
         for batch in self.pieces.iter(batch_size=1000):
             sizes.append(compute.list_value_length(batch["tokens"]).to_numpy())
             opens.append(batch["opens"].to_numpy())
-            self.checksum = zlib.crc32(compute.list_flatten(batch["tokens"]).to_numpy(), self.checksum)
+            tokens = compute.list_flatten(batch["tokens"]).to_numpy()
+            self.checksum, self.highest_token = (
+                zlib.crc32(tokens, self.checksum),
+                tokens.max(initial=self.highest_token),
+            )
         self.starts = np.cumsum(np.concatenate(sizes))  # of each piece, and then the total
         self.n_tokens = int(self.starts[-1])
         edges = np.append([0] if packs else self.starts[:-1][np.concatenate(opens)], self.n_tokens)

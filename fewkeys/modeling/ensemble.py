@@ -18,7 +18,7 @@ from .rope import Rope
 
 
 class Packing(NamedTuple):
-    """What a MoSRAH layer knows beyond the active mask."""
+    """How a MoSRAH layer's tokens are dispatched to its routed heads, and how their outputs are combined."""
 
     store: MoSRAHLayer
     layout: Layout  # with one row per row and head

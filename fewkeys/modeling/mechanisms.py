@@ -45,10 +45,10 @@ def saved_mechanism(config: PreTrainedConfig) -> str | None:
     """A converted model's mechanism, or the one whose budget a stock config holds. transformers saves no such name."""
     if is_converted(config):
         return mechanism_of(config)
-    if not (names := set(config.fewkeys or ()) - {"attention_backend"}):
+    if not (names := _given_budget(config).keys() - {"attention_backend"}):
         return None
-    for mechanism in filter(is_training_free, MECHANISMS):
-        if names <= own_budget(mechanism, config).keys():
+    for mechanism in MECHANISMS:
+        if names <= _budget_fields(mechanism):
             return mechanism
     raise ValueError(
         f"The fewkeys budget of {config.name_or_path or 'this model'} ({', '.join(sorted(names))}) is not that of "
@@ -58,5 +58,29 @@ def saved_mechanism(config: PreTrainedConfig) -> str | None:
 
 def own_budget(mechanism: str, source: PreTrainedConfig) -> dict[str, Any]:
     """What a stock model's config sets for this mechanism. Its budget may have been meant for another."""
-    names = (*getattr(MECHANISMS[mechanism].config_class, "budget_fields", ()), "attention_backend")
-    return {name: copy.copy(value) for name, value in (source.fewkeys or {}).items() if name in names}
+    return {name: copy.copy(x) for name, x in _given_budget(source).items() if name in _budget_fields(mechanism)}
+
+
+def set_budget(config: PreTrainedConfig, budget: dict[str, Any]) -> None:
+    """Replaces a stock model's budget, however it was given."""
+    for name in _budget_attributes(config):
+        delattr(config.get_text_config(decoder=True), name)
+    config.fewkeys = budget
+
+
+def _budget_fields(*mechanisms: str) -> set[str]:
+    classes = (MECHANISMS[mechanism].config_class for mechanism in mechanisms)
+    return {"attention_backend", *(name for cls in classes for name in getattr(cls, "budget_fields", ()))}
+
+
+def _budget_attributes(config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields that were set on a stock config as they are on ours. Other tools leave a `window_size` there."""
+    decoder, names = config.get_text_config(decoder=True), _budget_fields(*MECHANISMS) - {"window_size"}
+    return {name: x for name, x in vars(decoder).items() if name in names and not hasattr(type(decoder), name)}
+
+
+def _given_budget(config: PreTrainedConfig) -> dict[str, Any]:
+    budget = _budget_attributes(config) | (config.fewkeys or {})
+    if unknown := budget.keys() - _budget_fields(*MECHANISMS):
+        raise ValueError(f"config.fewkeys holds {min(unknown)}, which is part of no mechanism's budget. Correct it.")
+    return budget

@@ -1,7 +1,7 @@
 """Saves a converted stock model with its budget and the code that makes it sparse."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import transformers
 from torch import Tensor
@@ -21,11 +21,17 @@ class ConvertedStockSaving(PortableSaving):
         config_class = self.mechanism_class.config_class
         return config_class.mechanism, frozen_budget(config_class, self.config)
 
+    def train(self, mode: bool = True) -> Self:
+        self.provenance.sample_weights()  # `from_pretrained` ends with `eval()`
+        return super().train(mode)
+
     def _checkpoint_code(self) -> CheckpointCode | None:
         is_transformers = getattr(transformers, self.stock_class.__name__, None) is self.stock_class
         return stock_code(self.mechanism_class) if is_transformers and is_ours(self.mechanism_class) else None
 
     def _write(self, folder: Path, state_dict: dict[str, Tensor] | None, options: dict[str, Any]) -> list[str]:
+        if self._checkpoint_code():  # Phi-3's config, for one, names code that is not saved and was not run
+            self.config.auto_map = {}
         budget = self.config.fewkeys
         # With the name in config.json, a loader that lacks our code refuses the model, and does not make it dense.
         self.config.attn_implementation, self.config.fewkeys = self.attention_settings

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
+
+from ..configuration.stock import is_stock
 
 _BATCH_TOKENS = 4096  # on each device
 
 
 def training_arguments(
-    folder: Path, hidden_size: int, length: int, is_new: bool, evaluates: bool, options: dict[str, Any]
+    folder: Path, config: PreTrainedConfig, length: int, is_new: bool, evaluates: bool, options: dict[str, Any]
 ) -> TrainingArguments:
     use_cpu = options.get("use_cpu", not torch.accelerator.is_available())
     has_bf16 = not use_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    rate = min(3e-3, 0.6 / hidden_size)  # Adam's stable rate falls with the width
+    rate = min(3e-3, 0.6 / config.get_text_config().hidden_size)  # Adam's stable rate falls with the width
     batch_size = options.get("per_device_train_batch_size", max(1, _BATCH_TOKENS // length))
     defaults = {
         "use_cpu": use_cpu,
@@ -39,7 +41,7 @@ def training_arguments(
         "prediction_loss_only": True,
         "save_steps": 0.1,
         "save_total_limit": None if keeps_checkpoints(options) else 2,
-        "ddp_find_unused_parameters": False,
+        "ddp_find_unused_parameters": is_stock(config),  # a vision encoder, or an idle expert
         "use_cache": True,  # Trainer writes this into the model's config, and so into the saved model
     }
     arguments = TrainingArguments(str(folder), **defaults | options)

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ..configuration.stock import is_stock
+from ..conversion.families import LLAMA_LIKE
 from ..modeling.inputs import IGNORED
 from ..utils.distillation import token_divergences
-from ..utils.losses import cross_entropy, deferred_logits, token_chunks
+from ..utils.losses import DeferredLogits, cross_entropy, deferred_logits, token_chunks
 
 
 def summed_losses(
@@ -36,8 +38,7 @@ def summed_losses(
     columns = [student.hidden[is_target.to(student.hidden.device)], targets[is_target]]
     if teacher is not None:
         with torch.no_grad(), teacher_autocast():
-            # A stock model keeps packed documents apart only when it has neither a mask nor a cache.
-            taught = deferred_logits(teacher, {name: batch[name] for name in ("input_ids", "position_ids")})
+            taught = _teacher_logits(teacher, batch["input_ids"], batch.get("position_ids"))
         columns.append(taught.hidden[is_target.to(taught.hidden.device)])
 
     def chunk_loss(rows: Tensor, wanted: Tensor, teacher_rows: Tensor | None = None) -> Tensor:
@@ -53,3 +54,15 @@ def summed_losses(
     *earlier, last = token_chunks(model, *columns)
     loss = sum(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in earlier) + chunk_loss(*last)
     return loss, student.aux_loss * is_target.sum().to(loss)
+
+
+def _teacher_logits(teacher: PreTrainedModel, tokens: Tensor, positions: Tensor | None) -> DeferredLogits:
+    """Of rows (B, T) in which each position 0 starts a document. A teacher that might mix them reads one at a time."""
+    if positions is None:
+        return deferred_logits(teacher, {"input_ids": tokens})
+    is_known = not is_stock(teacher.config) or teacher.config.model_type in LLAMA_LIKE
+    if getattr(teacher, "keeps_documents_apart", is_known):  # a stock mask does so without a padding mask or a cache
+        return deferred_logits(teacher, {"input_ids": tokens, "position_ids": positions})
+    documents = tokens.flatten().tensor_split((positions.flatten() == 0).nonzero()[1:, 0].cpu())
+    parts = [deferred_logits(teacher, {"input_ids": document[None]}) for document in documents]
+    return parts[0]._replace(hidden=torch.cat([part.hidden[0] for part in parts]).unflatten(0, tokens.shape))

@@ -33,12 +33,13 @@ class InitialModel:
         self.source, self.fields, self.tokenizer = source, dict(fields), tokenizer
         given = None if source is None else config_of(source)
         self.is_dense = given is not None and not is_converted(given)
-        self.mechanism = mechanism or ("" if given is None else saved_mechanism(given) or "nsa")
+        self.mechanism = mechanism or ("" if given is None else mechanism_of(given) or saved_mechanism(given) or "nsa")
         if self.mechanism not in MECHANISMS:
             raise ValueError(f"Choose the attention with --attention: {', '.join(MECHANISMS)}.")
         self.is_fitted = self.is_dense and not is_training_free(self.mechanism)
         self.config = self._config(given)
-        check_vocabulary(len(tokenizer) - 1, self.config)
+        if source is None:  # a pretrained model's own tokenizer may have more, as Gemma 3's has for images
+            check_vocabulary(len(tokenizer) - 1, self.config)
 
     def build(self, texts: Any, length: int | None, device: torch.device) -> PreTrainedModel:
         """In float32: most steps are smaller than the spacing of half-precision weights, and would be lost."""

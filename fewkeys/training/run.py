@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..configuration.base import TrainingFreeConfig, is_count
 from ..data.columns import Columns
+from ..data.tokens import check_vocabulary
 from ..integrations.hub.output import Output
 from ..integrations.routing_log import log_routing
 from ..modeling.mechanisms import settings_of
@@ -85,20 +86,20 @@ def train(
         and options.setdefault("use_cache", initial.config.use_cache) != initial.config.use_cache
     ):
         raise ValueError("--set use_cache and --use-cache differ. Give one.")
-    arguments = training_arguments(
-        destination.folder, initial.config.get_text_config().hidden_size, length, source is None, held_out != 0, options
-    )
+    arguments = training_arguments(destination.folder, initial.config, length, source is None, held_out != 0, options)
     if initial.is_fitted and arguments.world_size > 1:  # each process would fit a model of its own
         raise ValueError(
             f"Converting to {initial.mechanism} takes one process. Run `fewkeys convert`, then train that."
         )
 
-    packs = takes_packed_rows(initial.config) and (teacher is None or takes_packed_rows(config_of(teacher)))
+    packs = takes_packed_rows(initial.config)
     with arguments.main_process_first(), explain_full_cache():  # the others find the tokens in the cache
         texts = as_dataset(data, columns := Columns(column), split)
         eval_texts = None if eval_data is None else as_dataset(eval_data, columns, eval_split)
         columns.check_used()
         rows, eval_rows, about_rows = split_rows(texts, eval_texts, tokenizer, length, held_out, packs)
+    for part in filter(None, (rows, eval_rows)):
+        check_vocabulary(part.dataset.highest_token, initial.config)
     about_model = {"attention": initial.mechanism, "--set": initial.fields, "the teacher's weight": weight}
     about_model |= {"MODEL": _name(source), "--teacher": _name(teacher)}
     record = resuming.run_record(arguments, about_model | about_rows)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
+from ..configuration.stock import is_stock
 from ..modeling.inputs import IGNORED
 from ..modeling.mechanisms import mechanism_of
 from ..utils.loading import load_whole
@@ -57,7 +58,7 @@ class LanguageModelTrainer(Trainer):
         return optimizer
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        wrapping = {"wrapper": model, "is_sharded": self.is_fsdp_enabled or self.is_deepspeed_enabled}
+        wrapping = {"wrapper": model, "is_sharded": self._is_sharded}
         if not model.training:
             # Trainer weights batches by their rows. With this divisor, that gives the mean over tokens.
             n_targets = len(inputs["labels"]) * self._targets_per_held_out_row
@@ -85,6 +86,10 @@ class LanguageModelTrainer(Trainer):
         super().log(logs, *args, **kwargs)
         if not math.isfinite(logs.get("loss", 0)):
             raise diverged(self.state.global_step)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled
 
     @cached_property
     def _targets_per_held_out_row(self) -> float:
@@ -114,10 +119,12 @@ class LanguageModelTrainer(Trainer):
         state = TrainerState.load_from_json(str(checkpoint / resuming.STATE)) if checkpoint else TrainerState()
         if state.global_step < n_steps:
             self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-            return
-        self.state = state  # stopped after its last checkpoint, from which Trainer would take one step too many
-        if arguments.load_best_model_at_end and state.best_model_checkpoint:
-            model.load_state_dict(load_whole(state.best_model_checkpoint).state_dict())
+        else:  # stopped after its last checkpoint, from which Trainer would take one step too many
+            self.state = state
+        # Trainer's own loading passes over weights that a family stores under other names, as it does experts.
+        is_left_to_us = self.state is state or (is_stock(model.config) and not self._is_sharded)
+        if arguments.load_best_model_at_end and self.state.best_model_checkpoint and is_left_to_us:
+            model.load_state_dict(load_whole(self.state.best_model_checkpoint).state_dict())
 
     def logged_eval_loss(self, step: int) -> float | None:
         return next((x["eval_loss"] for x in self.state.log_history if "eval_loss" in x and x["step"] == step), None)

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -48,6 +49,8 @@ def auto_class(config: PreTrainedConfig) -> Any:
 def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """As `from_pretrained(dtype=...)` would have them. `to` would also round a stock model's RoPE frequencies."""
     if dtype != model.dtype:
+        if getattr(model, "is_quantized", False):
+            raise ValueError(f"A quantised model cannot become {dtype}. Load it with that dtype, or leave dtype out.")
         kept = getattr(model, "_keep_in_fp32_modules_strict", None) or () if dtype.itemsize < 4 else ()
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and not any(re.search(rf"(^|\.){part}($|\.)", name) for part in kept):
@@ -55,7 +58,18 @@ def cast_weights(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     for config in model.config, *(getattr(model.config, name) for name in model.config.sub_configs):
         if config is not None:
             config.dtype = dtype
+    _restore_rounded_buffers(model, dtype)
     return model
+
+
+def _restore_rounded_buffers(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Checkpoints leave these out, so a model that kept them in half precision would differ from its own reload."""
+    rounded = {name: x for name, x in model.named_non_persistent_buffers() if x.is_floating_point() and x.itemsize < 4}
+    if rounded:
+        with init_empty_weights(include_buffers=False):
+            fresh = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+        for name, buffer in rounded.items():
+            buffer.data = fresh.get_buffer(name).to(buffer.device)
 
 
 def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:

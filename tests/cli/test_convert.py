@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fewkeys
 from fewkeys.integrations.hub import folder
+from tests.conversion.sources import source_of
+from tests.data.words import BOS, words
 from tests.stock.families import TOKENS
 
 
@@ -20,6 +22,18 @@ def test_the_folder_holds_what_the_library_gives_and_the_tokenizer(command, opti
     assert saved.dtype == dtype
     assert torch.equal(saved(TOKENS).logits, expected(TOKENS).logits)
     assert AutoTokenizer.from_pretrained("a/b")("w5 w6").input_ids == [1, 5, 6]
+
+
+def test_a_family_that_keeps_its_class_goes_through_the_commands(command):
+    source_of("gemma3_text").save_pretrained("gemma")
+    budget = "--set sparse_topk=5 --set recent_window_size=3"
+    command(f"convert gemma --tokenizer llama --attention memory_sparse {budget} --output sparse")
+    command("train sparse --set sparse_topk=4 --teacher gemma --data text.txt --length 32 --max-steps 1 --output tuned")
+    model, prompt = AutoModelForCausalLM.from_pretrained("tuned"), TOKENS[0, :30].tolist()
+    assert model.config.fewkeys.items() >= {"sparse_topk": 4, "recent_window_size": 3}.items()
+    expected = model.generate(torch.tensor([[BOS, *prompt]]), max_new_tokens=4, do_sample=False)[0, -4:].tolist()
+    out = command(f"generate tuned --temperature 0 --max-new-tokens 4 --prompt '{words(prompt)}'").out
+    assert out.split() == words(expected).split()
 
 
 def test_a_fit_takes_its_options_and_prints_its_report(command, device):

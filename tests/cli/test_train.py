@@ -80,6 +80,17 @@ def test_a_saved_budget_is_trained_with_its_mechanism(command):
     assert next(x["loss"] for x in log if "loss" in x) < 1e-4  # the teacher keeps its budget too
 
 
+@pytest.mark.parametrize("start", [NEW, "llama"], ids=["new", "pretrained"])
+@pytest.mark.parametrize("attention", ["dense", "window --set window_size=3 --set n_sink=1"])
+def test_the_baselines_train(command, start, attention):
+    out, _ = command(
+        f"train {start} --attention {attention} {DATA} --output out --max-steps 2 --lr 1e-2 --save-strategy no"
+    )
+    before, after = map(float, re.findall(r"\d+\.\d+", out))
+    assert after < before
+    assert AutoModelForCausalLM.from_pretrained("out").config.keys_read(0, 99) == (99 if attention == "dense" else 4)
+
+
 def test_a_resumed_run_equals_an_unbroken_one(command, stopped, refusal):
     line = f"train --attention nsa {NEW} --set residual_dropout=0.2 {DATA} --max-steps 7 --save-steps 2 --teacher llama"
     line += " --gradient-accumulation-steps 2 --output"  # five steps to an epoch

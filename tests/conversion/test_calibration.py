@@ -85,16 +85,16 @@ def test_every_type_calibrates(mechanism, dtype):
 
 
 @every_mechanism
-def test_a_result_that_does_harm_is_undone(mechanism, monkeypatch):
-    def most_harmful(choices, *limits):
+def test_a_result_that_is_worse_is_undone(mechanism, monkeypatch):
+    def worst(choices, *limits):
         return cheapest([choice._replace(error=-choice.error) for choice in choices], *limits)
 
     source = tiny_model("llama")
-    monkeypatch.setattr(calibration, "cheapest", most_harmful)
+    monkeypatch.setattr(calibration, "cheapest", worst)
     even, model = (fewkeys.convert(source, mechanism, **BUDGETS[mechanism], **data) for data in ({}, DATA))
     assert model.config.to_dict() == even.config.to_dict() and torch.equal(logits(model), logits(even))
     assert model.conversion_report.after == model.conversion_report.before
-    assert "Calibration did harm and was undone" in str(model.conversion_report)
+    assert "Calibration made the model worse and was undone" in str(model.conversion_report)
 
 
 def test_the_result_is_checked_on_tokens_that_the_search_did_not_predict():

@@ -8,8 +8,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..trainer import callers
 from .folder import destination, link_or_copy
@@ -28,11 +30,15 @@ def track_model(model: PreTrainedModel) -> Provenance:
 
 def track_stock_model(model: PreTrainedModel, attention: str) -> None:
     """For a transformers model that takes our `attention`, which is saved with neither it nor its adapters."""
-    name = vars(model.config).get("_name_or_path")
-    if not name and not hasattr(model, "attention_settings"):  # a conversion needs it to save itself
+    name, is_converted = vars(model.config).get("_name_or_path"), hasattr(model, "attention_settings")
+    if not name and not is_converted:  # a conversion needs it to save itself
         return
     provenance = track_model(model)
-    provenance.stock_attention, provenance.files = attention, local_folder(name or "")
+    earlier, provenance.stock_attention = provenance.stock_attention, attention
+    is_loading = torch.get_default_device().type == "meta" or is_deepspeed_zero3_enabled()
+    if is_converted and (earlier or not is_loading):  # its weights are followed already, or are new
+        return
+    provenance.files = local_folder(name or "")
     saved = saved_config(provenance.files)
     provenance.saved_settings = {"fewkeys": saved.get("fewkeys") or saved.get("text_config", {}).get("fewkeys") or None}
 

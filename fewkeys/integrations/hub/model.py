@@ -19,7 +19,7 @@ from .adapter import track_model
 from .card import CARD_NAME, checked_metadata, is_users_card, listed_settings, render_card
 from .code import ENTRY, CheckpointCode, is_ours, model_code, write_texts
 from .folder import WEIGHTS_FIELD, destination, recover, replacing
-from .naming import local_folder, saved_config, settings_of, tracked, unsaved_model
+from .naming import load_unsaved, local_folder, material_settings, saved_config, tracked, unsaved_model
 from .upload import upload
 
 _PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
@@ -142,9 +142,7 @@ class PortableModel(PortableSaving, QuantizableModel):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         source = pretrained_model_name_or_path
         if unsaved := unsaved_model(source):
-            weights = {name: weight.to("cpu", copy=True) for name, weight in unsaved.weights().items()}
-            configs = {"config": source, "generation_config": getattr(unsaved.model, "generation_config", None)}
-            return super().from_pretrained(None, *args, state_dict=weights, **configs | kwargs)
+            return load_unsaved(super().from_pretrained, unsaved, source, *args, **kwargs)
         if source is not None and recover(Path(source, kwargs.get("subfolder") or "")):
             getattr(kwargs.get("config"), "__dict__", {}).pop(WEIGHTS_FIELD, None)  # an Auto class read it before
         try:
@@ -165,8 +163,8 @@ class PortableModel(PortableSaving, QuantizableModel):
         saved = saved_config(files)
         if saved.get("model_type") != self.config.model_type or options.get("variant"):
             return
-        settings = settings_of(self.config_class.from_dict(saved))
-        if options.get("ignore_mismatched_sizes") and settings != settings_of(self.config):
+        settings = material_settings(self.config_class.from_dict(saved))
+        if options.get("ignore_mismatched_sizes") and settings != material_settings(self.config):
             return  # some weights may be new
         self.provenance.record(name, None if options.get("subfolder") else settings, files)
 

@@ -2,11 +2,12 @@
 
 TRL loads its reference model and tokenizer by that name, and PEFT records it as an adapter's base. A model that is
 saved nowhere as it is names a temporary folder, written when the name is first read. The folder holds the config, the
-tokenizer and links to the weights. Weights that exist only in memory are served by our `from_pretrained`.
+tokenizer and links to the weights. Weights that exist only in memory are served by `load_unsaved`.
 """
 
 import atexit
 import copy
+import functools
 import json
 import os
 import re
@@ -67,7 +68,7 @@ class Provenance:
         if self.stock_attention:
             budget = self.model.attention_settings[1] if self.is_converted_stock() else config.fewkeys
             return {"fewkeys": json.loads(json.dumps(budget, default=str)) or None}
-        return settings_of(config)
+        return material_settings(config)
 
     def is_saved(self) -> bool:
         """Whether the stored name opens as this model, given its `attn_implementation`."""
@@ -101,9 +102,16 @@ class Provenance:
     def record(self, name: str, settings: dict[str, Any] | None, files: Path | None) -> None:
         """Notes that `name` holds the weights, with these settings."""
         vars(self.model.config)[_NAME], self.saved_settings, self.files, self.temporary = name, settings, files, {}
-        self.samples = {} if settings is None or self.stock_attention else _samples(self.model)
+        self.samples = {}
+        self.sample_weights()
         for module in self.model, self.model.base_model:  # PEFT reads this entry, and not the attribute
             vars(module)["name_or_path"] = name if self.is_saved() and not self.stock_attention else ""
+
+    def sample_weights(self) -> None:
+        """Call this while the weights are still the stored ones. An unconverted model's are transformers' concern."""
+        is_followed = not self.stock_attention or self.is_converted_stock()
+        if is_followed and self.saved_settings is not None and not self.samples:
+            self.samples = _samples(self.model)
 
     def name(self) -> str:
         if self.is_saved():
@@ -117,6 +125,8 @@ class Provenance:
                 config = json.loads(self.model.config.to_json_string())
                 config |= {"architectures": [type(self.model).__name__], "auto_map": {}}  # TRL reads both
                 Path(folder, "config.json").write_text(json.dumps(config))
+                if self.is_converted_stock():
+                    _serve_unsaved(self.model.stock_class)
             self.save_tokenizer(Path(folder))
         return self.temporary[key]
 
@@ -141,7 +151,7 @@ class Provenance:
 
     def weights(self) -> dict[str, Tensor]:
         """The tensors in memory, without adapters, under the names that they have in a checkpoint."""
-        plain, wanted = _plain_tensors(self.model), self.empty_model().state_dict()
+        plain, wanted = dict(self.model.named_buffers()) | _plain_tensors(self.model), self.empty_model().state_dict()
         if _is_merged(self.model) or any(
             name not in plain or plain[name].shape != x.shape for name, x in wanted.items()
         ):
@@ -184,7 +194,7 @@ def _samples(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def settings_of(config: PreTrainedConfig) -> dict[str, Any]:
+def material_settings(config: PreTrainedConfig) -> dict[str, Any]:
     """The fields of one of our configs that decide what the model computes, as in config.json."""
     values = config.to_dict()
     names = [field.name for field in fields(config) if field.name not in _IMMATERIAL and field.name in values]
@@ -252,6 +262,27 @@ def unsaved_model(name: object) -> Provenance | None:
             "with save_pretrained first, and load it from there."
         )
     return owner
+
+
+def load_unsaved(from_pretrained: Any, owner: Provenance, name: object, *args: Any, **kwargs: Any) -> Any:
+    """Calls transformers' `from_pretrained` on a copy of the weights in memory."""
+    weights = {key: weight.to("cpu", copy=True) for key, weight in owner.weights().items()}
+    configs = {"config": name, "generation_config": getattr(owner.model, "generation_config", None)}
+    return from_pretrained(None, *args, state_dict=weights, **configs | kwargs)
+
+
+@functools.cache
+def _serve_unsaved(stock_class: Any) -> None:
+    """Loaders find a stock model's own class, which otherwise knows nothing of a temporary folder's weights."""
+    load = stock_class.from_pretrained.__func__
+
+    @functools.wraps(load)
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if owner := unsaved_model(name := pretrained_model_name_or_path):
+            return load_unsaved(functools.partial(load, cls), owner, name, *args, **kwargs)
+        return load(cls, name, *args, **kwargs)
+
+    stock_class.from_pretrained = classmethod(from_pretrained)
 
 
 def source_name(name: str) -> str:
