@@ -11,12 +11,15 @@ from transformers import PreTrainedConfig
 
 # A key with one of these words can hardly be about anything but our attention.
 _OUR_WORDS = re.compile(r"(^|_)(nsa|mosrah|fewkeys|top_?k|windows?|budget|sinks?|sparse|summaries|ternary)(_|$)")
-# Other tools use these too, as in medusa_num_heads, so they count only among words that our fields have.
+# Other tools use these too, as in medusa_num_heads, so they count only among each other and the fillers.
 _SHAPE_WORDS = {
     *("block", "select", "selected", "compress", "compression", "gate", "routing", "router", "slot", "scope", "kv"),
     *("head", "layer", "memory", "sparsity", "index", "local", "recent"),
 }
-_FILLERS = {"type", "k", "count", "length", "len", "number", "of", "per", "query", "ratio", "stride", "frequency"}
+_FILLERS = {
+    *("n", "num", "number", "of", "per", "count", "size", "dim", "length", "len", "k", "ratio", "stride", "freq"),
+    *("type", "mode", "use", "hidden", "attention", "attn", "query", "key", "value", "token", "share", "group"),
+}
 _TRANSFORMERS_OWN = {"pruned_heads", "per_layer_config", "top_k", "rope_theta", "rope_scaling"}
 
 
@@ -30,15 +33,11 @@ def looks_like_a_setting(name: str, config_class: Any) -> bool:
     known -= {field.name for field in fields(PreTrainedConfig)}
     if _OUR_WORDS.search(name := name.lower()) or difflib.get_close_matches(name, known, cutoff=0.85):
         return True
-    words = _words(name)
-    return bool(words & _SHAPE_WORDS) and words <= _words("_".join(known)) | _SHAPE_WORDS | _FILLERS
+    words = {re.sub(r"(?<!s)s$", "", word) for word in name.split("_")}  # in the singular
+    return bool(words & _SHAPE_WORDS) and words <= _SHAPE_WORDS | _FILLERS
 
 
 def _family(cls: Any) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)
-
-
-def _words(name: str) -> set[str]:
-    return {re.sub(r"(?<!s)s$", "", word) for word in name.split("_")}  # in the singular

@@ -28,6 +28,8 @@ OTHER_TOOLS = dict(
     mm_vision_select_layer=-2,
     v_head_init_strategy="normal",
     num_nextn_predict_layers=0,
+    num_dense_layers=1,
+    layer_norm_eps=1.0,
     task_specific_params={},
     my_experiment="a",
 )
