@@ -122,6 +122,12 @@ def test_generation(stand_in):
     assert names["cache"].get_max_length() == 512
 
 
+def test_prefill(stand_in, capsys):
+    stand_in(max_position_embeddings=4096)
+    run_examples("docs/prefill.md")
+    assert 0 < float(capsys.readouterr().out) < 2 * 1500
+
+
 def test_hub(stand_in):
     source, names = stand_in(), run_examples("docs/hub.md")
     assert_close(logits(names["model"]), logits(fewkeys.convert(source, "nsa")))
