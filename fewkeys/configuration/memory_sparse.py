@@ -75,6 +75,8 @@ class MemorySparseConfig(TopKConfig):
         return True
 
     def budget(self, layer_idx: int) -> int:
+        if self.num_local_heads:  # their picks come from the Full layer's window, which may be another
+            return 0
         full = self.full_layer_of(layer_idx)
         return self.at_layer("sparse_topk", full) + min(
             self.at_layer("recent_window_size", n) for n in (full, layer_idx)

@@ -61,7 +61,9 @@ class SensitivityProbe:
     def sampled(self, layer: int, threshold: float) -> tuple[Tensor, float]:
         """The layer's attention output under this `prefill_threshold`, and the keys that it read."""
         q, (k, v, layout, _), step, _ = self.calls[layer]
-        out, n_read = sampled_attention(step.primitives(q), q, k, v, layout, Sampling(threshold, 0, DENSE_TAIL, layer))
+        out, n_read = sampled_attention(
+            step.primitives(q), q, k, v, layout, Sampling(threshold, 0, [DENSE_TAIL], layer)
+        )
         return out, float(n_read)
 
     def sensitivity(self, layer: int, out: Tensor) -> Tensor:

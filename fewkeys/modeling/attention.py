@@ -27,14 +27,14 @@ class Step(NamedTuple):
 
     config: Any  # the mechanism's
     layer_idx: int
-    layout: Layout
+    layout: Layout  # each new token's document, and its slot: its index in the KV cache
     cache: CacheLayer  # without a cache, a layer that keeps nothing
     indices: SharedIndices
-    dense: bool = False  # these tokens are read without a budget
+    dense: bool = False  # attend to every key: under dense_prompt, or in the fast prefill, which may then sample
     dropout: float = 0.0
     scale: float | None = None  # of the logits, if not 1 / sqrt(D)
     rotation: Rotation | None = None  # only on our backbone; a stock model rotates by itself
-    prefill: Prefill | None = None  # given under strict_budget=False
+    prefill: Prefill | None = None  # the state of the fast prefill (strict_budget=False)
 
     def primitives(self, q: Tensor) -> Primitives:
         return Primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)

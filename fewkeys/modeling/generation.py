@@ -1,6 +1,7 @@
 """What `generate` needs to use our caches. Every check runs once, before the first token is written."""
 
 import functools
+import inspect
 from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..cache.base import FewKeysCache
 from ..cache.tokens import UNKNOWN
 from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
 from ..configuration.base import STRICT_UP_TO
+from ..ops.prefill import TILE
 from .chunking import QUESTION, between_tiles, chunk_size, snapshot_columns
 from .prompt import Prompt, media_of
 
@@ -32,6 +34,10 @@ def given_cache(kwargs: dict[str, Any]) -> Any:
     if given:
         kwargs[CACHE_NAME] = given[0]
     return kwargs.get(CACHE_NAME)
+
+
+def _is_strict(cache: FewKeysCache, asked: bool | None) -> bool:
+    return getattr(cache.config, "strict_budget", True) if asked is None else asked
 
 
 def _rounded_capacity(needed: int) -> int:
@@ -148,6 +154,7 @@ class CachedGenerationMixin(GenerationMixin):
         shared = self._resume(prompt, generation_config, cache, input_ids.shape[1])
         stops = snapshot_columns(cache.metadata.seen, shared, length) if takes_snapshots else [length]
         size = generation_config.prefill_chunk_size or (chunk_size(prompt, cache) if may_split else None)
+        model_kwargs["cache_is_checked"] = True
         outputs = self._read(prompt, input_ids, model_kwargs, stops, size, is_first_iteration)
         model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
         return outputs
@@ -163,10 +170,9 @@ class CachedGenerationMixin(GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """Reads the prompt up to the last of the `stops`, in chunks of `size`, and takes a snapshot at each stop."""
         cache, length = model_kwargs[CACHE_NAME], prompt.length
-        is_strict = model_kwargs.pop("strict_budget", getattr(cache.config, "strict_budget", True))
-        model_kwargs["cache_is_checked"] = True
-        if not is_strict and length > STRICT_UP_TO:
-            stops = between_tiles(prompt, stops)
+        is_strict = _is_strict(cache, model_kwargs.pop("strict_budget", None))
+        if not is_strict and length > STRICT_UP_TO and input_ids.is_cpu:
+            stops, size = between_tiles(prompt, stops), size and max(size // TILE, 1) * TILE
         chunks = prompt.chunks(cache.metadata.seen, stops, size)
         if len(chunks) > 1 and not self._continues_in_one_pass(cache):
             chunks = [range(chunks[0].start, chunks[-1].stop)]
@@ -184,7 +190,7 @@ class CachedGenerationMixin(GenerationMixin):
                 is_first_iteration=is_first_iteration,
                 **model_kwargs | so_far,
             )
-            with cache.prefill.followed_by(length - chunk.stop):
+            with cache.prefill.followed_by((0,) if is_strict else prompt.rest_of_document(chunk.stop)):
                 outputs = self(**inputs, **({} if is_strict else {"strict_budget": False}), return_dict=True)
             if chunk.stop in stops:
                 cache.take_snapshot()
@@ -198,15 +204,16 @@ class CachedGenerationMixin(GenerationMixin):
             return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
         prompt = Prompt(self, input_ids, prompt_length(generation_config, kwargs, input_ids), kwargs)
         self._resume(prompt, generation_config, cache, input_ids.shape[1])
-        is_strict = kwargs.get("strict_budget", getattr(cache.config, "strict_budget", True))
-        last = prompt.length - 1  # which is read with the first draft, by the per-query rule
-        if not is_strict and last >= STRICT_UP_TO and last > cache.metadata.seen and prompt.can_split_at(last):
-            self._read(prompt, input_ids, kwargs, [last], chunk_size(prompt, cache))
-        kwargs.pop("strict_budget", None)
+        last, is_strict = prompt.length - 1, _is_strict(cache, kwargs.pop("strict_budget", None))
+        is_fast = not is_strict and last >= STRICT_UP_TO and not generation_config.output_hidden_states
+        if is_fast and last > cache.metadata.seen and prompt.can_split_at(last):  # the last comes with the first draft
+            not_inputs = inspect.signature(GenerationMixin._assisted_decoding).parameters
+            inputs = {name: x for name, x in kwargs.items() if name not in not_inputs} | {"strict_budget": False}
+            self._read(prompt, input_ids, inputs, [last], chunk_size(prompt, cache))
         if prompt.media and prompt.media.start < cache.metadata.seen:
             kwargs |= dict.fromkeys(media_of(kwargs))
         generation_config.disable_compile = True  # only a step of one token can be compiled
-        with cache.drafting():
+        with cache.drafting(), cache.prefill.followed_by(draft=is_fast and cache.metadata.seen == last):
             return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
 
     @functools.wraps(GenerationMixin.prepare_inputs_for_generation)
@@ -220,6 +227,7 @@ class CachedGenerationMixin(GenerationMixin):
             # Assisted decoding's first pass would feed the cached tokens again.
             whole = next(x for x in (positions, mask, input_ids) if x is not None)
             next_sequence_length = whole.shape[-1] - cache.metadata.seen
+            kwargs |= {"strict_budget": False} if cache.prefill.with_draft else {}
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length=next_sequence_length, **kwargs)
 
     def create_masks_for_generate(self, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Sets of layers that share one K and V (Brandon et al., arXiv 2405.12981), and a memory that grows with depth."""
+"""Cross-layer attention (Brandon et al., arXiv 2405.12981): each set of consecutive layers shares one K and V.
+
+Each set but the last also gives every token a memory entry, the running mean of its values, which later sets attend to.
+"""
 
 import math
 from functools import partial
@@ -89,6 +92,7 @@ class GrowingMemoryAttention(UnquantizedParent, Attention):
         batch, _, length, n_written, _ = shared.memory_values.shape
         values = shared.memory_values.flatten(2, 3)
         keys = values if shared.memory_keys is None else shared.memory_keys.flatten(2, 3)  # one entry needs no key
+        # Flattened, token t's entries are block t, so each query lists one block.
         tokens = torch.arange(length, device=q.device, dtype=torch.int32)[None]
         span = Span(tokens * n_written, tokens * n_written + self.n_memories)
         return ops.blocks(q, keys, values, span, Blocks(tokens[..., None].expand(batch, 1, -1, -1), n_written)).out

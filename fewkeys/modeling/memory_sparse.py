@@ -34,10 +34,16 @@ class HeadGroup(NamedTuple):
     def span(self, skip: int = 0) -> Span:
         return self.keys.layout.span(self.window, skip)
 
-    def shifted(self, picks: Tensor, sign: int) -> Tensor:
-        """Places in `keys` as slots (+1), or the reverse (-1). They differ once a window has dropped keys."""
-        offset = self.keys.offset
-        return picks if offset is None else torch.where(picks >= 0, picks + sign * offset[:, None, None].int(), -1)
+    def to_slots(self, picks: Tensor) -> Tensor:
+        """Indices into `keys` as cache slots. They differ once a window has dropped keys."""
+        return picks if self.keys.offset is None else _shifted(picks, self.keys.offset)
+
+    def from_slots(self, picks: Tensor) -> Tensor:
+        return picks if self.keys.offset is None else _shifted(picks, -self.keys.offset)
+
+
+def _shifted(picks: Tensor, offset: Tensor) -> Tensor:
+    return torch.where(picks >= 0, picks + offset[:, None, None].int(), -1)
 
 
 @with_fast_prefill
@@ -72,10 +78,10 @@ def memory_sparse_attention(
 
 
 def _indices(ops: Primitives, groups: list[HeadGroup], step: Step) -> list[Tensor]:
-    """The slots that this layer reads: (B, lists, T, k) for each group, or under layer scope once for all."""
+    """Top-k slots (B, lists, T, k): for each group with a list per head, or under layer scope one list for all."""
     cache: IndexLayer = step.cache  # type: ignore[assignment]
     shared, full_layer, q = step.indices.by_layer, step.config.full_layer_of(step.layer_idx), groups[0].q
-    if step.dense:  # the newest token picked nothing
+    if step.dense:  # no top-k runs, so get_indices will show -1
         lists = 1 if step.config.index_scope == "layer" else sum(group.q.shape[1] for group in groups)
         if full_layer == step.layer_idx:
             cache.set_picks([q.new_full((len(q), lists, 1), -1, dtype=torch.int32)], step.setting("sparse_topk"))
@@ -98,7 +104,7 @@ def _top_keys(ops: Primitives, groups: list[HeadGroup], step: Step, lists: int |
     widest = groups[-1]
     scoring = [ScoringHeads(g.q, g.keys.keys, g.span(), None if g is widest else g.keys.offset) for g in groups]
     best = TopK(widest.span(step.setting("recent_window_size")), step.setting("sparse_topk"), lists)
-    return widest.shifted(ops.select(scoring, best), +1)
+    return widest.to_slots(ops.select(scoring, best))
 
 
 def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[Partial]:
@@ -110,7 +116,7 @@ def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[
     sees_further = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
     if recent >= left_out and picks.shape[3] >= layout.n_slots - left_out and offset is None and not sees_further:
         return [ops.band(q, k, v, group.span())]  # every key was picked
-    parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.shifted(picks, -1), 1))]
+    parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.from_slots(picks), 1))]
     if recent:
         parts.append(ops.band(q, k, v, layout.span(min(recent, group.window or recent))))
     return parts
@@ -130,6 +136,7 @@ class MemorySparseAttention(TernaryParent, Attention):
             self.memory_bias = Learned(config.num_attention_heads, initializer=start)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Tensor]:
+        # Outside a decode step the weights may have changed, so their cached ternary form is dropped.
         if self.config.ternary_projections and not (x.shape[1] == 1 and not step.layout.fresh):
             for module in self.modules():
                 if isinstance(module, TernaryLinear):

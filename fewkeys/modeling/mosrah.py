@@ -1,4 +1,7 @@
-"""Mixture of Sparse Routed Attention Heads, from Chris O'Quinn's SHRAM: a local path plus K of L routed heads."""
+"""Mixture of Sparse Routed Attention Heads, from Chris O'Quinn's SHRAM: a local path plus K of L routed heads.
+
+A routed head is an expert: it attends only among the tokens that are routed to it.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,20 +75,25 @@ class MoSRAHAttention(UnquantizedParent):
         assert step.rotation is not None
         in_main = self.config.rope_mode == "main_sequence"
         positions = step.rotation.positions[:, None].expand_as(stop) if in_main else stop - start - 1
-        weights, active, routes, few, memo = weights.mT, routed, None, None, None
+        weights, active, routes, active_heads, rope_cache = weights.mT, routed, None, None, None
         if x.shape[1] > 1:
             tokens, active, routes = _pack(heads, routed, stop - past.stop - 1)
             start, stop, positions, weights = (y.gather(2, tokens) for y in (start, stop, positions, weights))
         else:
-            few = heads[:, 0] if heads.numel() <= routed.shape[1] else None  # more rows need all the weights anyway
-            memo = step.layout if in_main else None
+            active_heads = (
+                heads[:, 0] if heads.numel() <= routed.shape[1] else None
+            )  # more rows need all the weights anyway
+            rope_cache = step.layout if in_main else None
         layout = head_layout(cache, active, start, stop, past, x.shape[1] > 1)
-        packing = Packing(cache, layout, weights * active, routes, few, memo)
+        packing = Packing(cache, layout, weights * active, routes, active_heads, rope_cache)
         return self.ensemble(x, positions, active, packing=packing)
 
 
 def _pack(heads: Tensor, routed: Tensor, rank: Tensor) -> tuple[Tensor, Tensor, Routes]:
-    """The token at each head's places and whether it is active, given each token's rank among the head's new ones."""
+    """MoE dispatch: each head's token indices (B, L, capacity), which of them are in use, and the routes back.
+
+    `heads` is (B, T, K). `routed` and `rank`, a token's place among its head's new ones, are (B, L, T).
+    """
     batch, n_heads, length = routed.shape
     columns = torch.arange(length, device=rank.device)
     refuse_vmap(rank)

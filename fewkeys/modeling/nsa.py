@@ -33,21 +33,19 @@ def nsa_attention(
 ) -> Tensor:
     """(B, H, T, D) from rotated queries of that shape. The last three are learned; pretrained weights have none.
 
-    `key_map` turns a block's mean key into its compressed key. `gates`, broadcastable to (3, B, H, T), weigh the three
-    branches; without them the branches share one softmax (the "mass" gate). `block_scorer` (D,) serves select_by="key".
+    `key_map` turns a block's mean key into its compressed key. `gates`, broadcastable to (3, B, H, T), weigh the
+    compressed, selected and window branches; without them one softmax covers all three (the "mass" gate). With
+    `block_scorer` (D,), blocks are ranked by its dot product with their mean key, whatever the query.
     """
     config: NSAConfig = step.config
     cache: NSALayer = step.cache  # type: ignore[assignment]
     (k, v, layout, _), ops = keys, step.primitives(q)
-    window, topk, block_size = (
-        step.setting("sliding_window_size"),
-        step.setting("nsa_select_topk"),
-        config.select_block_size,
-    )
+    window, topk = step.setting("sliding_window_size"), step.setting("nsa_select_topk")
+    block_size = config.select_block_size
     # Under one softmax no key may count twice, so the other two branches end where the window begins.
     skipped = window if gates is None else 0
 
-    # Compress: a summary of every `compress_block_size` tokens. A query may see those that are finished.
+    # A summary, the paper's compressed token, is the mean of a block. A query sees those of finished blocks.
     finished = layout.span(skip=skipped, unit=config.compress_block_size)
     if config.read_summaries:
         summary_k = block_means(cache.summary_keys, k, step.layout, key_map)
@@ -55,10 +53,10 @@ def nsa_attention(
     else:  # they serve only to select blocks
         summary_k = block_means(cache.summary_keys, k.detach(), step.layout)
 
-    def select(queries: Tensor, blocks: Tensor) -> Partial:
+    def selected_attention(queries: Tensor, blocks: Tensor) -> Partial:
         return ops.blocks(queries, k, v, layout.span(skip=skipped), Blocks(blocks, block_size))
 
-    def slide() -> Partial:
+    def window_attention() -> Partial:  # a band is attention over one range of keys per query
         return ops.band(q, k, v, layout.span(window))
 
     if gates is None:
@@ -66,7 +64,7 @@ def nsa_attention(
         if step.dense or (covered and not summary_k.requires_grad):  # in training, key_map must stay in the graph
             return prompt_attention(q, keys, step)
         blocks = _top_blocks_by_query(ops, ScoringHeads(q, summary_k, finished), layout, skipped, topk, config)
-        parts = [select(q, blocks), slide()]
+        parts = [selected_attention(q, blocks), window_attention()]
         if config.read_summaries:  # of the blocks that were not selected, each weighing as much as its keys
             rest = ops.band(q, summary_k, summary_v, finished, Blocks(blocks, block_size // config.compress_block_size))
             parts.insert(0, Partial(rest.out, rest.lse + math.log(config.compress_block_size)))
@@ -74,13 +72,14 @@ def nsa_attention(
 
     if block_scorer is None:
         compressed, scoring = ops.scoring_band(q, summary_k, summary_v, finished)
-        selected = select(q, _top_blocks_by_query(ops, scoring, layout, skipped, topk, config))
+        selected = selected_attention(q, _top_blocks_by_query(ops, scoring, layout, skipped, topk, config))
     else:
         compressed = ops.band(q, summary_k, summary_v, finished)
         block_k = block_means(cache.block_keys, k, step.layout)
         blocks = _top_blocks_by_key(ops, block_scorer, block_k, layout, topk, block_size)
-        selected = select(q + block_scorer / ops.scale, blocks)  # its scores in the logits are what lets it learn
-    return ops.mix([compressed.out, selected.out, slide().out], gates)
+        # Adds block_scorer . k to each logit. A top-k has no gradient, so the scorer learns only here.
+        selected = selected_attention(q + block_scorer / ops.scale, blocks)
+    return ops.mix([compressed.out, selected.out, window_attention().out], gates)
 
 
 def _top_blocks_by_query(

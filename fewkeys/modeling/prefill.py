@@ -14,31 +14,34 @@ from .attention import Step
 
 
 def with_fast_prefill(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Wraps a mechanism's attention. Long documents take its dense path, which ends in `prompt_attention`."""
+    """Wraps a mechanism's attention. Documents of more than STRICT_UP_TO tokens take its dense path, which ends in
+    `prompt_attention`. Shorter ones and drafts keep the per-query top-k, so a mixed batch runs `attend` twice.
+    """
 
     @functools.wraps(attend)
     def attend_or_prefill(q: Tensor, keys: Keys, step: Step, *weights: Any) -> Tensor:
         layout, prefill = step.layout, step.prefill
         strict = step._replace(prefill=None)
-        if prefill is None or step.dense or layout.n_slots + prefill.n_following <= STRICT_UP_TO:
+        if prefill is None or step.dense or layout.n_slots + max(prefill.n_following) <= STRICT_UP_TO:
             return attend(q, keys, strict, *weights)
         out = attend(q, keys, step._replace(dense=True), *weights)
-        is_short = layout.once("short documents", lambda: _in_short_documents(layout, step))
-        if is_short is None:
+        is_strict = layout.once("strict tokens", lambda: _strict_tokens(layout, step))
+        if is_strict is None:
             return out
-        return attend(q, keys, strict, *weights).where(is_short[:, None, -q.shape[2] :, None], out)
+        return attend(q, keys, strict, *weights).where(is_strict[:, None, -q.shape[2] :, None], out)
 
     return attend_or_prefill
 
 
-def _in_short_documents(layout: Layout, step: Step) -> Tensor | None:
-    """(B, T): the tokens that keep the per-query rule, or None if it is dense attention for all of them."""
+def _strict_tokens(layout: Layout, step: Step) -> Tensor | None:
+    """(B, T): drafts, and tokens in documents that are longer than the budget but not long. None if there are none."""
     assert step.prefill is not None
     start, stop = layout.start, layout.stop
     ends = stop.new_zeros(len(stop), layout.n_slots + 1).scatter_reduce_(1, start, stop, "amax").gather(1, start)
-    lengths = ends - start + step.prefill.n_following * (start == start[:, -1:])
-    is_short = layout.live & (lengths <= STRICT_UP_TO) & (lengths > _smallest_budget(step))
-    return is_short if is_short.any() else None
+    lengths = ends - start + stop.new_tensor(step.prefill.n_following)[:, None] * (start == start[:, -1:])
+    is_strict = layout.live & (lengths <= STRICT_UP_TO) & (lengths > _smallest_budget(step))
+    is_strict[:, 1:] |= step.prefill.with_draft
+    return is_strict if is_strict.any() else None
 
 
 def _smallest_budget(step: Step) -> int:

@@ -131,6 +131,11 @@ class Prompt:
             cache.batch_select_indices(rows)
         return shared
 
+    def rest_of_document(self, column: int) -> list[int]:
+        """By row: the live tokens from this column on that continue the document before it."""
+        _, positions, live = (x[:, column:] for x in self.tokens)
+        return (live & ((live & (positions == 0)).cumsum(1) == 0)).sum(1).tolist()
+
     def chunks(self, start: int, stops: list[int], size: int | None) -> list[range]:
         """The columns from `start` to the last of the `stops`, cut at the others and at multiples of `size`."""
         edges = {

@@ -7,15 +7,16 @@ and then multiplied at full speed. For each tile of queries and each KV head:
    such as a number in prose. Where the probes attend to few distant keys, as in retrieval, the head's other queries
    will want other keys, so half of them probe too. A key's score is the root mean square of the probes'
    probabilities, raised to its neighbours' mean score, since the next query often wants the next key.
-2. A key is drawn with probability min(1, score * sqrt(position) / threshold), and weighted by the inverse of that. So
-   the keys that matter are all read, and a sample stands in for the others.
-3. The tile's own keys and a window before it are always read.
+2. A key is drawn with probability min(1, score * sqrt(position) / threshold), and weighted by the inverse, up to 8. So
+   the keys that matter are all read, and a sample stands in for the others. The square root lets the number of keys
+   grow with the context, while their share falls.
+3. The first 64 keys (the attention sinks), the tile's own and the 128 before it are always read.
 
 A token's output depends on the later queries of its tile, so no loss or score may be computed this way. Thresholds
 follow XAttention (arXiv 2503.16428), and sampling the remainder follows vAttention (arXiv 2510.05688).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ from .types import EMPTY, Partial, Probes, Span, accumulation_dtype
 TILE = 128  # queries
 _STRIDE, _FINE_STRIDE = 16, 2  # a head has one probe in this many queries
 _OUTLIERS = 4  # further probes per head
-_PEAKED = 0.015  # the sum of a probe's squared probabilities over distant keys, from which a head takes the fine stride
+# A head probes at the fine stride if its probes' squared probabilities over distant keys sum, on average, to more.
+_PEAKED = 0.015
 _WINDOW, _SINKS = 128, 64
 DENSE_TAIL = 32  # a document's last tokens are read densely: they hold the question, and give the first new token
 _MOST_WEIGHT = 8  # of a drawn key: a rare one that the probes misjudged would otherwise swamp the softmax
@@ -39,8 +41,8 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 class Sampling(NamedTuple):
     threshold: float  # 0 reads every key
-    first: int  # tokens before this index in their document are read densely
-    n_following: int  # tokens of the prompt that later forwards will read
+    dense_below: int  # tokens before this index in their document are read densely
+    n_following: Sequence[int]  # by row, or for all: the open document's tokens that later forwards will read
     seed: int  # decorrelates the layers' samples
 
 
@@ -57,9 +59,9 @@ def sampled_attention(
         return ops.window(q, k, v, layout), (hi - lo).clamp(min=0).sum()
     far = Partial(torch.zeros_like(q), q.new_full(q.shape[:3], EMPTY, dtype=accumulation_dtype(q.dtype)))
     n_read = 0.0
-    for row, columns, start, first in groups:
-        tile_starts = first + TILE * torch.arange(len(columns) // TILE, device=q.device)
-        own_k, own_v = (x[row, :, start : start + first + len(columns)] for x in (k, v))
+    for row, columns, start, first_index in groups:
+        tile_starts = first_index + TILE * torch.arange(len(columns) // TILE, device=q.device)
+        own_k, own_v = (x[row, :, start : start + first_index + len(columns)] for x in (k, v))
         is_contiguous = int(columns[-1] - columns[0]) == len(columns) - 1
         here = slice(int(columns[0]), int(columns[-1]) + 1) if is_contiguous else columns
         scores, n_probed = _scores(ops, q[row][:, here], own_k, tile_starts)
@@ -67,32 +69,34 @@ def sampled_attention(
         far.out[row][:, here], far.lse[row][:, here] = ops.sampled(q[row][:, here], own_k, own_v, probabilities)
         lo[row, here] = (start + tile_starts - _WINDOW).repeat_interleave(TILE)
         n_read += TILE * int(probabilities.count_nonzero()) / k.shape[1] + n_probed / 2 / q.shape[1]
-    # `lo` falls again at the dense tail, and a band's bounds may not, so the tail is a band of its own.
+    # `band` needs `lo` never to fall along a row. The dense tail resets it, so that gets a second call.
     is_tail = layout.live & (lo < lo.cummax(1).values)
     out = ops.merge([ops.band(q, k, v, Span(lo, hi * ~is_tail)), far])
     if is_tail.any():
-        first = int(is_tail.any(0).int().argmax())
-        span = Span(lo[:, first:], (hi * is_tail)[:, first:])
-        out[:, :, first:] += ops.band(q[:, :, first:], k, v, span).out
-    return out, n_read + (hi - lo).clamp(min=0).sum()
+        tail = slice(int(is_tail.any(0).int().argmax()), None)
+        out[:, :, tail] += ops.band(q[:, :, tail], k, v, Span(lo[:, tail], (hi * is_tail)[:, tail])).out
+    return out, round(n_read) + (hi - lo).clamp(min=0).sum()
 
 
 def _groups_of_tiles(layout: Layout, batch: int, sampling: Sampling) -> Iterator[tuple[int, Tensor, int, int]]:
     """A row, the columns of consecutive tiles in it, their document's first slot, and their first index in it."""
     live, starts, index = (x.expand(batch, -1) for x in (layout.live, layout.start, layout.index))
     for row in range(batch):
-        candidates = live[row] & (index[row] >= max(sampling.first, _WINDOW + _SINKS))
+        candidates = live[row] & (index[row] >= max(sampling.dense_below, _WINDOW + _SINKS))
         for start in starts[row][candidates].unique().tolist():
             columns = (candidates & (starts[row] == start)).nonzero()[:, 0]
             first, stop = int(index[row, columns[0]]), int(index[row, columns[-1]]) + 1
-            following = sampling.n_following if start == starts[row, -1] else 0
+            following = sampling.n_following[row % len(sampling.n_following)] if start == starts[row, -1] else 0
             stop = min(stop, stop + following - DENSE_TAIL) // TILE * TILE
             for tile in range(-(-first // TILE) * TILE, stop, _TILES_AT_ONCE * TILE):
                 yield row, columns[tile - first : min(tile + _TILES_AT_ONCE * TILE, stop) - first], start, tile
 
 
 def _scores(ops: Primitives, q: Tensor, k: Tensor, tile_starts: Tensor) -> tuple[Tensor, int]:
-    """(Hkv, tiles, N) from q (H, tiles * TILE, D), and the number of logits that this took."""
+    """Each key's RMS attention probability under each tile's probes (Hkv, tiles, N), and the logits that this took.
+
+    q is (H, tiles * TILE, D), and k (Hkv, N, D).
+    """
     group, n_tiles = len(q) // len(k), len(tile_starts)
     q = q.unflatten(0, (-1, group)).unflatten(2, (-1, TILE))  # (Hkv, group, tiles, TILE, D)
 
@@ -119,7 +123,7 @@ def _sample(scores: Tensor, tile_starts: Tensor, sampling: Sampling) -> Tensor:
     """(Hkv, tiles, N): one over the weight of each key before a tile's window, or 0 if it was not drawn."""
     first, n_keys = int(tile_starts[0]), int(tile_starts[-1]) - _WINDOW
     means = F.pad(scores[..., : n_keys + 13], (13, 0))
-    for gap in 1, 3, 9:  # sums over 27 neighbours
+    for gap in 1, 3, 9:  # three sums of three make a centred sum of 27
         means = (means[..., : -2 * gap] + means[..., gap:-gap]).add_(means[..., 2 * gap :])
     thresholds = sampling.threshold * tile_starts[:, None].to(scores.dtype).rsqrt()
     probabilities = torch.maximum(means.div_(27), scores[..., :n_keys], out=means).div_(thresholds).clamp_(max=1)

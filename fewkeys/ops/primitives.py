@@ -91,7 +91,7 @@ class Primitives:
     def probe(self, probes: Probes, k: Tensor) -> tuple[Tensor, Tensor]:
         """The probes' squared attention probabilities over k (Hkv, N, D).
 
-        Returns each group's mean for every key (J, N), and each probe's sum over its group's far keys (J, P).
+        Returns each set's mean for every key (J, N), and each probe's sum over its set's far keys (J, P).
         """
         with _without_autocast(k):
             return load_backend(self.backend).probe(probes, k, self.scale)

@@ -111,7 +111,7 @@ class TopK(NamedTuple):
 
 
 class Probes(NamedTuple):
-    """J groups of P queries, each of which takes a full softmax. P is a multiple of 4."""
+    """J sets of P queries, each of which takes a full softmax. P is a multiple of 4."""
 
     q: Tensor  # (J, P, D)
     kv_heads: Tensor  # (J,)

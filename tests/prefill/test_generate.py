@@ -45,6 +45,7 @@ def test_a_long_prompt_is_read_close_to_densely_and_a_forward_keeps_the_rule(mec
     assert 0.5 < output[CACHE_NAME].prompt_keys_read / (2500 / 2) < 0.95
     assert_close(generate(model, strict_budget=True).logits[0], strict)
     assert_close(generate(by_name(mechanism, strict_budget=True)).logits[0], strict)
+    assert_close(generate(by_name(mechanism, strict_budget=True), strict_budget=None).logits[0], strict)
     assert_close(generate(model, dense_prompt=True).logits[0], dense)
     assert_close(generate(by_name(mechanism, prefill_threshold=0)).logits[0], dense)
 
@@ -53,7 +54,7 @@ def test_both_routes_any_chunks_and_the_keyword_agree(mechanism):
     model, expected = by_name(mechanism), generated(by_name(mechanism))
     assert torch.equal(generated(model), expected)
     assert_close(generated(fewkeys.convert(model, mechanism)), expected)
-    for options in {"prefill_chunk_size": 384}, {"prefill_chunk_size": 4096}, {"cache_implementation": "static"}:
+    for options in {"prefill_chunk_size": 300}, {"prefill_chunk_size": 4096}, {"cache_implementation": "static"}:
         assert_close(generated(model, **options), expected)
     assert_close(logits(model, TOKENS, strict_budget=False)[:, -1], expected[:, 0])
 
@@ -80,10 +81,18 @@ def test_a_cache_and_drafts_go_on_from_a_fast_reading(mechanism):
     generate(model, TOKENS[:, :2230], cache=cache)  # its last tile ends at 2,176
     cache.crop(2176 - cache.get_seq_length())
     assert_close(generated(model, cache=cache), expected)
-    drafted = generate(model, prompt_lookup_num_tokens=3)
-    assert drafted[CACHE_NAME].prompt_keys_read is not None
-    cache.crop(2499 - cache.get_seq_length())
-    assert_close(drafted.logits[0], logits(model, TOKENS[:, -1:], cache=cache)[:, 0])
+    assistant, expected = tiny_model("llama", "sdpa", **SIZES), generated(model, max_new_tokens=5, min_new_tokens=0)
+    for drafts in {"prompt_lookup_num_tokens": 3}, {"assistant_model": assistant}:
+        assert_close(generated(model, max_new_tokens=5, min_new_tokens=0, **drafts), expected)
+
+
+def test_a_short_document_keeps_the_rule_before_a_long_one_in_chunks(mechanism):
+    model, positions = by_name(mechanism), torch.cat([torch.arange(300), torch.arange(2200)])[None]
+    caches = (
+        generate(model, x, prefill_chunk_size=128, position_ids=positions[:, : x.shape[1]])[CACHE_NAME]
+        for x in (TOKENS, TOKENS[:, :300])
+    )
+    assert_close(*(cache.layers[1].tensors["keys"][:, :, :300] for cache in caches))
 
 
 def test_a_plain_forward_never_sees_a_later_token(mechanism):

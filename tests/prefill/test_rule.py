@@ -28,7 +28,7 @@ def problem(length, heads=4, kv_heads=2, size=16, dtype=torch.float64):
 
 def attend(backend, q, k, v, layout=None, threshold=THRESHOLD, following=0):
     layout = layout or Layout.without_past(torch.ones(1, k.shape[2], dtype=torch.bool), None).last(q.shape[2])
-    return sampled_attention(Primitives(backend, q), q, k, v, layout, Sampling(threshold, FIRST, following, SEED))
+    return sampled_attention(Primitives(backend, q), q, k, v, layout, Sampling(threshold, FIRST, [following], SEED))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 2, 16), (2, 2, 48), (7, 1, 80)])
@@ -55,7 +55,7 @@ def test_chunks_of_whole_tiles_change_nothing(fast):
         for a, b in [(0, 128), (128, 512), (512, 768), (768, 780)]
     ]
     fast.assert_close(torch.cat([out for out, _ in chunks], 2), whole)
-    assert float(sum(n for _, n in chunks)) == pytest.approx(float(n_read))
+    assert abs(sum(n for _, n in chunks) - n_read) <= len(chunks)  # each count is rounded
 
 
 @settings(max_examples=8)

@@ -1,5 +1,6 @@
 """FlashAttention's forward and backward on a CPU, over spans and listed blocks.
 
+These functions emit LLVM IR: `loop` and `when` run in the kernel, and plain Python loops are unrolled.
 Logits are in base 2 inside the kernels. A head set is the query heads that share a KV head and a list.
 """
 
@@ -64,7 +65,7 @@ class _KernelState:
     def masked_logits(self, first: Value, n: Value) -> list[Value]:
         row, scale = self.logits.at(n), self.scale * LOG2_E
         return [
-            self.iterator.mask_unseen(first + n, column, row.read(column, LANES) * scale) for column in _KEY_COLUMNS
+            self.iterator.mask_or_bias(first + n, column, row.read(column, LANES) * scale) for column in _KEY_COLUMNS
         ]
 
     def add_weighted(self, packed: Array, first: Value, count: Value) -> None:

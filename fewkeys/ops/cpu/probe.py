@@ -1,4 +1,4 @@
-"""The squared attention probabilities that groups of probes give each key. See `Primitives.probe`."""
+"""The squared attention probabilities that sets of probes give each key. See `Primitives.probe`."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
 from .tile_math import KEY_TILE, LOG2_E, Operands, exp2, floats, round_up
 
-_HEIGHT = 4  # divides the size of a group
+_HEIGHT = 4  # probes per product; it divides their number
 _COLUMNS = range(0, KEY_TILE, LANES)
 _LOWEST, _HIGHEST = -60, 100  # exponents, between which sums neither underflow nor overflow
 _MOST_PASSES = 32  # an infinite logit would overflow for ever
@@ -24,8 +24,8 @@ def _rough_exp2(x: Value) -> Value:
     return (x * 2**23 + 127 * 2**23).cast("fptosi", "i32").bits_as("float")
 
 
-class _Group:
-    """One group's exponentials over all keys, by tile of keys. Logits are in base 2.
+class _ProbeSet:
+    """One set's exponentials over all keys, by tile of keys. Logits are in base 2.
 
     They are taken relative to the first tile's largest logit, which spares a pass for the true maximum.
     """
@@ -34,28 +34,31 @@ class _Group:
         self.operands, self.size, self.scale = Operands(head_size, q, k), q.shape[1], scale * LOG2_E
         self.queries, self.keys = self.operands.rows(self.size), self.operands.by_channel()
         self.weights = scratch(self.operands.kind, n_key_tiles, self.size, KEY_TILE)
-        self.offsets, self.sums, self.far_sums = (scratch("float", self.size, LANES) for _ in range(3))
+        self.shifts, self.sums, self.far_sums = (scratch("float", self.size, LANES) for _ in range(3))
 
     def start(self, q: Array, k: Array) -> None:
         def keep_highest(row: Value, column: int, logits: Value) -> None:
-            _set(self.offsets.at(row), maximum(_get(self.offsets.at(row)), logits))
+            _set(self.shifts.at(row), maximum(_get(self.shifts.at(row)), logits))
 
         for row in loop(0, self.size):
             self.operands.copy(q.at(row), self.queries.at(row))
-            _set(self.offsets.at(row), floats(EMPTY))
+            _set(self.shifts.at(row), floats(EMPTY))
         self._logits(k, constant(0), keep_highest)
         for row in loop(0, self.size):
-            _set(self.offsets.at(row), reduce_lanes(maximum, _get(self.offsets.at(row))).broadcast(LANES))
+            _set(self.shifts.at(row), reduce_lanes(maximum, _get(self.shifts.at(row))).broadcast(LANES))
 
     def exponentiate(self, k: Array, stops: Array) -> Value:
-        """Fills `weights` and `sums`. Returns the number of key tiles."""
+        """Fills `weights` with exp2(logit - shift), and `sums`, again with a higher shift if they overflow.
+
+        Returns the number of key tiles.
+        """
         first, last, overflowed = Variable(k.shape[0]), Variable(0), Variable(1)
         for row in loop(0, self.size):
             first.value, last.value = minimum(first.value, stops[row]), maximum(last.value, stops[row])
         n_unmasked, n_tiles = first.value // KEY_TILE, round_up(last.value, KEY_TILE) // KEY_TILE
 
         def keep(n: Value, is_masked: bool, row: Value, column: int, logits: Value) -> None:
-            x = minimum(maximum(logits - _get(self.offsets.at(row)), _LOWEST), _HIGHEST)
+            x = minimum(maximum(logits - _get(self.shifts.at(row)), _LOWEST), _HIGHEST)
             x = _rough_exp2(x) if self.operands.paired else exp2(x)
             if is_masked:
                 x = where(integers(range(LANES)) < (stops[row] - n * KEY_TILE - column).cast("trunc", "i32"), x, 0)
@@ -71,11 +74,12 @@ class _Group:
             n_passes, overflowed.value = overflowed.value, constant(0)
             for row in loop(0, self.size):
                 with when((_get(self.sums.at(row)) >= 2.0**_HIGHEST).count() > 0):
-                    _set(self.offsets.at(row), _get(self.offsets.at(row)) + _HIGHEST)
+                    _set(self.shifts.at(row), _get(self.shifts.at(row)) + _HIGHEST)
                     overflowed.value = n_passes + 1
         return n_tiles
 
     def normalize(self, n_tiles: Value, far: Array, by_key: Array, by_probe: Array) -> None:
+        """Writes each key's mean squared probability, and each probe's sum of squares over the `far` keys."""
         for row in loop(0, self.size):
             _set(self.sums.at(row), floats(1) / reduce_lanes(operator.add, _get(self.sums.at(row))))
             _set(self.far_sums.at(row), floats(0))
@@ -122,11 +126,11 @@ def _set(vector: Array, x: Value) -> None:
 def _probe(
     by_key: Array, by_probe: Array, q: Array, heads: Array, stops: Array, far: Array, k: Array, scale: Value, size: int
 ) -> None:
-    group = _Group(q, k, by_key.shape[1] // KEY_TILE, scale, size)
+    probes = _ProbeSet(q, k, by_key.shape[1] // KEY_TILE, scale, size)
     for n in tasks(q.shape[0]):
-        group.start(q.at(n), k.at(heads[n]))
-        n_tiles = group.exponentiate(k.at(heads[n]), stops.at(n))
-        group.normalize(n_tiles, far.at(n), by_key.at(n), by_probe.at(n))
+        probes.start(q.at(n), k.at(heads[n]))
+        n_tiles = probes.exponentiate(k.at(heads[n]), stops.at(n))
+        probes.normalize(n_tiles, far.at(n), by_key.at(n), by_probe.at(n))
 
 
 def probe_llvm(probes: Probes, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -69,6 +69,10 @@ class TileIterator:
     height = HEIGHT
 
     def __init__(self, span: Bounds, ids: Array, size: Value, skips: Value, length: Value, group: Value) -> None:
+        """`ids` (B, lists, T, n) lists blocks of `size` keys: those to leave out if `skips` is 1, else those to read.
+
+        A tile has `length` queries and `group` heads.
+        """
         self.span, self.ids, self.size, self.skips = span, ids, size, skips
         self.spare_row = length * group  # fills up the last few rows of a product
         self.keys, self.count = scratch("i64", KEY_TILE), Variable(0)
@@ -82,7 +86,7 @@ class TileIterator:
         for first in loop(0, self.count.value, size):
             yield first, minimum(self.count.value - first, size)
 
-    def mask_unseen(self, n: Value, column: int, logits: Value) -> Value:
+    def mask_or_bias(self, n: Value, column: int, logits: Value) -> Value:
         seen = (self.masks[n] >> column).cast("trunc", f"i{LANES}").bits_as("i1", LANES)
         return where(seen, logits, -float("inf"))
 
@@ -184,5 +188,6 @@ class BySample(TileIterator):
             self.count.value = self.spare_row
             yield from self._yield_tile()
 
-    def mask_unseen(self, n: Value, column: int, logits: Value) -> Value:
+    def mask_or_bias(self, n: Value, column: int, logits: Value) -> Value:
+        """Adds -log2(probability) to each logit, and -inf past the last drawn key."""
         return logits + self.bias.read(column, LANES)
