@@ -58,7 +58,8 @@ def _patch_transformers() -> None:
                 # The name has spread to the encoders, which get their default instead.
                 parts = {key: getattr(self.config, key, None) for key in self.config.sub_configs}
                 encoders = {key: None for key, x in parts.items() if x and x._attn_implementation == requested}
-                self.config._attn_implementation = encoders | {"": requested, "text_config": requested}
+                names = encoders | {"": requested, "text_config": requested}
+                self.config._attn_implementation = names if parts else requested  # HRM's config takes no dict
             _attach(self)
         return vet(self, requested, is_init_check)
 

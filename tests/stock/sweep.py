@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -164,12 +165,16 @@ def check_cache(model, source, dense, sparse):
         cache.save(f"{folder}/cache")
         cache = fewkeys.NSACache.load(f"{folder}/cache", model)
     assert is_close(generate(model, **{CACHE_NAME: cache}), sparse), "loaded, after an edit"
-    assert is_close(generate(model, num_beams=2, **{CACHE_NAME: cache}), generate(model, num_beams=2)), "beams"
+    if not is_close(generate(model, num_beams=2, **{CACHE_NAME: cache}), generate(model, num_beams=2)):
+        # transformers 5.17 gives HunYuan-VL's beams each other's positions, under eager attention too.
+        assert not is_close(*(generate(source, num_beams=2, use_cache=x) for x in (False, True))), "beams"
     row = TOKENS[:1, :12].repeat(1, 3), LEFT_PADDED[1:, :36]
     try:
         drafted = generate(model, *row, prompt_lookup_num_tokens=3)
-    except ValueError as error:
-        assert "stateful" in str(error) or "recurrent" in str(error), error
+    except Exception as error:
+        if "forget their state" not in str(error):
+            with pytest.raises(type(error)):  # transformers itself cannot draft for some hybrids
+                generate(source, *row, prompt_lookup_num_tokens=3)
     else:
         assert is_close(drafted, generate(model, *row)), "prompt lookup"
 
@@ -200,7 +205,7 @@ def main():
         try:
             outcomes[family] = outcome(family, options.v)
             print(family, outcomes[family], sep=": ", flush=True)
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             print(family, "FAILED", repr(error)[:200], sep=": ", flush=True)
             if options.v:
                 traceback.print_exc(-4)
