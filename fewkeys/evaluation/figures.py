@@ -94,7 +94,7 @@ def row(
 
     def on(length: int, chosen: Tensor) -> Retrieval:
         ours, theirs, *floor = (x.by_length[length].answers.select(chosen) for x in measured)
-        return retrieval(ours, theirs, *floor or [None])
+        return retrieval(ours, theirs, floor[0] if floor else None)
 
     def figures(length: int) -> Figures:
         _, prompt_keys, timing, _ = own.by_length[length]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -90,7 +91,8 @@ def _finite(value: float | None) -> float:
 
 def _finished(figure: Figure, rows: Sequence[Row], title: str, source: str) -> Figure:
     figure.suptitle(f"{title}: {source}" if source else title, parse_math=False)  # a name may hold dollar signs
-    handles, names = figure.axes[0].containers, [row.name for row in rows]
+    handles: Any = figure.axes[0].containers
+    names = [row.name for row in rows]
     legend = figure.legend(handles, names, loc="outside right center", title="Bars: one standard error")
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -20,6 +20,7 @@ _THINGS = """
     violin volcano wagon wallet walnut whale whistle window wizard wolf zebra otter penguin sparrow squirrel telescope
 """
 _NUMBERS = range(100, 1000)
+_FIGURES = ("weight", "price", "shelf")
 
 
 class Item(NamedTuple):
@@ -52,18 +53,16 @@ def _chains(count: int, rng: random.Random) -> list[Item]:
 def _lists(count: int, rng: random.Random) -> list[Item]:
     items, numbers = [], rng.sample(_NUMBERS, 4 * count)
     for n in range(count):
-        crate, *parcels = numbers[4 * n : 4 * n + 4]
-        starts = [f"The {what} of crate {crate} is" for what in ("height", "weight", "price")]
-        sentences = [f"{start} {parcel}" for start, parcel in zip(starts, parcels, strict=True)]
-        asked = [starts[0], ", its weight is", " and its price is"]
-        items.append(
-            Item(sentences, [x for pair in zip(asked, parcels, strict=True) for x in (pair[0], f" {pair[1]}")])
-        )
+        crate, *figures = numbers[4 * n : 4 * n + 4]
+        pairs = [(f"The {what} of crate {crate} is", f" {x}") for what, x in zip(_FIGURES, figures, strict=True)]
+        # Each start is repeated in full. After "its price is", a small model takes any crate's.
+        later = [part for start, figure in pairs[1:] for part in (f".\n{start}", figure)]
+        items.append(Item(["".join(pair) for pair in pairs], [*pairs[0], *later]))
     return items
 
 
 TASKS = {
     "codes": Task("recall a five-digit code that one sentence in the passage gives", _codes, len(_THINGS.split())),
-    "chains": Task("follow a reference to another sentence, and that one's to its end", _chains, len(_NUMBERS) // 3),
-    "lists": Task("list three figures that sentences all over the passage give", _lists, len(_NUMBERS) // 4),
+    "chains": Task("follow two references, of which the first leads to the second", _chains, len(_NUMBERS) // 3),
+    "lists": Task("list three figures about one thing, from sentences far apart", _lists, len(_NUMBERS) // 4),
 }

@@ -81,6 +81,14 @@ def test_a_saved_budget_is_honoured_and_lengths_add_up(evaluate, tmp_path, line,
     assert rows[name]["deviation"] > 0.01
 
 
+def test_a_converted_stock_checkpoint(evaluate, tmp_path):
+    long_model("gpt2").save_pretrained("gpt2")
+    fewkeys.convert("gpt2", "nsa", **BUDGETS["nsa"], card_metadata={"base_model": "gpt2"}).save_pretrained("sparse")
+    assert names(evaluate("sparse --tokenizer source --output out")) == ["dense", "sparse", "window of 21"]
+    dense, sparse, _ = json.loads((tmp_path / "out/results.json").read_text())["rows"]
+    assert (dense["keys_read"], sparse["keys_read"]) == (200, 21) and sparse["retrieval"]["answer_kl"] > 0.01
+
+
 def test_a_loaded_source_is_not_measured_in_another_dtype_than_was_asked():
     with pytest.raises(ValueError, match="runs as it is"):
         fewkeys.evaluate(long_model(), data=TEXTS, dtype="bfloat16")

@@ -22,7 +22,7 @@ def looked_up(task, question, text):
     if task == "chains":
         return [middle := after(question), after(f"Room {middle} leads to room")]
     if task == "lists":
-        return [after(question.replace("height", what)) for what in ("height", "weight", "price")]
+        return [after(question.replace("weight", what)) for what in ("weight", "price", "shelf")]
     return [after(question)]
 
 
