@@ -15,14 +15,22 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from benchmarks import cpu, gpu, whole_model
+from benchmarks import cpu, gpu, peer_report, peers, whole_model
 from benchmarks.check import check
-from benchmarks.cpu_report import markdown, replace_table
+from benchmarks.cpu_report import Table, markdown, replace_table
 from benchmarks.timing import print_header
 
 CASES = {**gpu.CASES, "generate": whole_model.generate}
 REHEARSAL_BYTES = 12 * 2**30  # of GPU memory for each case
 CPU_PAGE = Path(__file__).parents[1] / "docs" / "speed-cpu.md"
+PEERS_PLOT = CPU_PAGE.parent / "images" / "peers.png"
+
+
+def beside_peers(args: argparse.Namespace) -> Table:
+    results = peers.run(args)
+    peer_report.plot(results, PEERS_PLOT if args.write_docs else args.results.with_suffix(".png"))
+    print(f"\n{peer_report.title(results)}")
+    return peer_report.table(results)
 
 
 def on_cpu(names: list[str], args: argparse.Namespace) -> None:
@@ -33,7 +41,7 @@ def on_cpu(names: list[str], args: argparse.Namespace) -> None:
     plan = plan._replace(sweep=args.length or plan.sweep, plot_path=plot_path)
     print(f"\n{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}")
     for name in [name for name in names if name != "check"]:
-        table = cpu.CASES[name](plan)
+        table = beside_peers(args) if name == "peers" else cpu.CASES[name](plan)
         print(f"\n{name}\n\n{markdown(table)}\n", flush=True)
         if args.write_docs:
             replace_table(CPU_PAGE, name, table)
@@ -86,16 +94,22 @@ def on_gpu(names: list[str], args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--length", type=int, nargs="+", help="tokens per row; on the CPU, for the case `lengths`")
-    parser.add_argument("--only", nargs="+", help=f"check; cpu: {', '.join(cpu.CASES)}; cuda: {', '.join(CASES)}")
+    parser.add_argument("--length", type=int, nargs="+", help="tokens per row; on the CPU, for `lengths` and `peers`")
+    parser.add_argument(
+        "--only", nargs="+", help=f"check; cpu: {', '.join(cpu.CASES)}, peers; cuda: {', '.join(CASES)}"
+    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--quick", action="store_true", help="on the CPU, run every case on shorter inputs")
     mode.add_argument("--write-docs", action="store_true", help="put the CPU's tables and plot in docs/speed-cpu.md")
+    peers.add_arguments(parser)
     args = parser.parse_args()
     cases, run = (cpu.CASES, on_cpu) if args.device == "cpu" else (CASES, on_gpu)
     names = args.only or ["check", *cases]
-    if unknown := set(names) - {"check", *cases}:
-        parser.error(f"--device {args.device} has no case {min(unknown)}. It has: check, {', '.join(cases)}")
+    known = ["check", *cases, *["peers"] * (args.device == "cpu")]  # the last runs only if it is named
+    if unknown := set(names) - set(known):
+        parser.error(f"--device {args.device} has no case {min(unknown)}. It has: {', '.join(known)}")
+    if args.data and "peers" not in names:
+        parser.error("--data is for --only peers")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of torch")
     run(names, args)

@@ -7,7 +7,7 @@ Figures = dict[str, list[float]]  # by model
 Table = list[list[str]]  # with its header first
 
 
-def _duration(time: float) -> str:
+def duration(time: float) -> str:
     return f"{time:.3g} s" if time >= 1 else f"{time * 1e3:.3g} ms"
 
 
@@ -17,7 +17,7 @@ def speed_ups(columns: list[str], times: Figures) -> Table:
     for name, row in times.items():
         ratios = (stock / own for stock, own in zip(times["stock"], row, strict=True))
         table.append(
-            [name, *(map(_duration, row) if name == "stock" else (f"{x:.{2 if x < 2 else 1}f}x" for x in ratios))]
+            [name, *(map(duration, row) if name == "stock" else (f"{x:.{2 if x < 2 else 1}f}x" for x in ratios))]
         )
     return table
 

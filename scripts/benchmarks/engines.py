@@ -1,0 +1,122 @@
+"""Serves one inference engine to peers.py. It imports only what that engine needs, so it runs in any environment.
+
+Each line of input is a request in JSON. The reply is one line per new token, as soon as it exists, and an empty line.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from itertools import islice
+from typing import Any
+
+Emit = Callable[[int], None]
+# (prompt, how many of its first tokens the engine has read before, new tokens, emit). Decoding is greedy.
+Generate = Callable[[list[int], int, int, Emit], None]
+
+
+def transformers_engine(args: argparse.Namespace) -> tuple[str, Generate]:
+    import torch
+    from transformers import AutoModelForCausalLM
+    from transformers.generation.streamers import BaseStreamer
+
+    if is_ours := args.engine != "stock":
+        import fewkeys  # noqa: F401
+    torch.set_num_threads(args.threads)
+    attention = {"attn_implementation": args.engine} if is_ours else {}
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, **attention)
+    past: dict[str, Any] = {}  # the cache, under the name that this release of transformers gives it
+
+    class Streamer(BaseStreamer):
+        def __init__(self, emit: Emit) -> None:
+            self.emit = emit
+
+        def put(self, tokens: torch.Tensor) -> None:
+            if tokens.ndim == 1:  # not the prompt
+                self.emit(int(tokens))
+
+        def end(self) -> None:
+            pass
+
+    def generate(prompt: list[int], n_read: int, n_new: int, emit: Emit) -> None:
+        if not n_read:
+            past.clear()
+        for cache in past.values():
+            cache.crop(n_read - cache.get_seq_length())
+        tokens = torch.tensor([prompt])
+        options = {"do_sample": False, "min_new_tokens": n_new, "max_new_tokens": n_new, "streamer": Streamer(emit)}
+        output = model.generate(
+            tokens, attention_mask=torch.ones_like(tokens), return_dict_in_generate=True, **options, **past
+        )
+        past.update({name: output[name] for name in ("cache", "past_key_values") if name in output})
+
+    return f"transformers {version('transformers')}, torch {torch.__version__}", generate
+
+
+def openvino_engine(args: argparse.Namespace) -> tuple[str, Generate]:
+    """The paged pipeline, with its defaults for precision. It finds a prefix that it has read by itself."""
+    import numpy as np
+    import openvino
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.enable_prefix_caching = True
+    scheduler.max_num_batched_tokens = args.chunk or args.context
+    pipeline = genai.LLMPipeline(args.model, "CPU", scheduler_config=scheduler, INFERENCE_NUM_THREADS=args.threads)
+
+    class Streamer(genai.StreamerBase):
+        def __init__(self, emit: Emit) -> None:
+            super().__init__()
+            self.emit = emit
+
+        def write(self, tokens: int | list[int]) -> Any:
+            for token in tokens if isinstance(tokens, list) else [tokens]:
+                self.emit(token)
+            return genai.StreamingStatus.RUNNING
+
+        def end(self) -> None:
+            pass
+
+    def generate(prompt: list[int], n_read: int, n_new: int, emit: Emit) -> None:
+        config = genai.GenerationConfig(max_new_tokens=n_new, ignore_eos=True)
+        pipeline.generate(openvino.Tensor(np.array([prompt], dtype=np.int64)), config, Streamer(emit))
+
+    return f"openvino-genai {version('openvino-genai')}", generate
+
+
+def llama_cpp_engine(args: argparse.Namespace) -> tuple[str, Generate]:
+    """With flash attention. It finds a prefix that it has read by itself."""
+    from llama_cpp import Llama
+
+    options = {"n_threads": args.threads, "n_threads_batch": args.threads, "flash_attn": True, "verbose": False}
+    chunk = {"n_batch": args.chunk, "n_ubatch": args.chunk} if args.chunk else {}
+    model = Llama(args.model, n_ctx=args.context, **options, **chunk)
+
+    def generate(prompt: list[int], n_read: int, n_new: int, emit: Emit) -> None:
+        for token in islice(model.generate(prompt, temp=0), n_new):
+            emit(token)
+
+    return f"llama-cpp-python {version('llama-cpp-python')}", generate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine")
+    parser.add_argument("model")
+    for name in ("context", "threads", "chunk"):
+        parser.add_argument(name, type=int)
+    args = parser.parse_args()
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the engine prints is no reply
+    start = {"openvino": openvino_engine, "llama.cpp": llama_cpp_engine}.get(args.engine, transformers_engine)
+    versions, generate = start(args)
+    print(versions, file=replies)
+    for request in sys.stdin:
+        generate(*json.loads(request), lambda token: print(token, file=replies))
+        print(file=replies)
+
+
+if __name__ == "__main__":
+    main()
