@@ -1,4 +1,4 @@
-"""Teaches a model what its teacher computes: a few layers at a time by their states, then as a whole by its logits."""
+"""Distillation: of hidden states, a few layers at a time, and then of the whole model's logits."""
 
 import itertools
 
@@ -18,8 +18,8 @@ _ROWS = 512  # of logits at a time
 _SIZING = slice(2)  # the samples that steps are sized on
 
 
-def distil_layers(stream: ResidualStream, wanted: list[Tensor], rates: list[dict[str, float]], n_steps: int) -> None:
-    """Tunes the stream's next layers, one for each entry of `rates`, towards the states wanted after them."""
+def distil_layers(stream: ResidualStream, targets: list[Tensor], rates: list[dict[str, float]], n_steps: int) -> None:
+    """Tunes the stream's next layers, one for each entry of `rates`, towards the target states after them."""
     if not n_steps:
         return
     sizing = stream.branch(_SIZING)
@@ -29,7 +29,7 @@ def distil_layers(stream: ResidualStream, wanted: list[Tensor], rates: list[dict
             with torch.enable_grad():
                 sample.advance(len(rates))
             (state,) = sample.states
-            optimizer.step(state, ((state - wanted[n]) * token_weights(wanted[n]).square()).to(state.dtype))
+            optimizer.step(state, ((state - targets[n]) * token_weights(targets[n]).square()).to(state.dtype))
 
 
 def distil(model: FewKeysForCausalLM, job: Job, rates: list[dict[str, float]], n_steps: int) -> None:
@@ -50,10 +50,10 @@ def _hidden_and_gradient(
 ) -> tuple[Tensor, Tensor]:
     inputs = {"input_ids": sample.tokens, "position_ids": sample.positions, "use_cache": False}
     with torch.no_grad():
-        wanted = teacher.model(**inputs).last_hidden_state[0]
+        teacher_hidden = teacher.model(**inputs).last_hidden_state[0]
     hidden, gradients = model.model(**inputs).last_hidden_state[0], []
-    for rows, wanted_rows in zip(hidden.split(_ROWS), wanted.split(_ROWS), strict=True):
+    for rows, teacher_rows in zip(hidden.split(_ROWS), teacher_hidden.split(_ROWS), strict=True):
         rows = rows.detach().requires_grad_()
-        loss = distillation_loss(model.lm_head(rows), teacher.lm_head(wanted_rows), n_tokens=len(hidden))
+        loss = distillation_loss(model.lm_head(rows), teacher.lm_head(teacher_rows)) / len(hidden)
         gradients.append(torch.autograd.grad(loss, rows)[0])
     return hidden, torch.cat(gradients)

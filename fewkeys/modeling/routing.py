@@ -24,16 +24,16 @@ class Rounds:
     def __init__(self, layout: Layout, length: int) -> None:
         self.live, self.length = layout.live, length
         self.n_rounds = layout.n_new // length + 2
-        self.places = (layout.slot - layout.past_stop // length * length).clamp(min=0)
+        self.index = (layout.slot - layout.past_stop // length * length).clamp(min=0)
         self.present = self.arrange(layout.live[..., None])[..., 0]
 
     def arrange(self, x: Tensor) -> Tensor:
-        placed = place(x[:, None], self.places, self.live, self.n_rounds * self.length)
+        placed = place(x[:, None], self.index, self.live, self.n_rounds * self.length)
         return placed[:, 0].unflatten(1, (self.n_rounds, self.length))
 
     def per_token(self, x: Tensor) -> Tensor:
         """The inverse of `arrange`."""
-        return x.flatten(1, 2).gather(1, self.places[..., None].expand(len(x), -1, x.shape[3]))
+        return x.flatten(1, 2).gather(1, self.index[..., None].expand(len(x), -1, x.shape[3]))
 
 
 def _rounds(layout: Layout, length: int) -> Rounds:

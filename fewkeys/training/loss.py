@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ..configuration.stock import is_stock
 from ..conversion.families import LLAMA_LIKE
 from ..modeling.inputs import IGNORED
-from ..utils.distillation import token_divergences
+from ..utils.distillation import distillation_loss
 from ..utils.losses import DeferredLogits, cross_entropy, deferred_logits, token_chunks
 
 
@@ -41,14 +41,14 @@ def summed_losses(
             taught = _teacher_logits(teacher, batch["input_ids"], batch.get("position_ids"))
         columns.append(taught.hidden[is_target.to(taught.hidden.device)])
 
-    def chunk_loss(rows: Tensor, wanted: Tensor, teacher_rows: Tensor | None = None) -> Tensor:
+    def chunk_loss(rows: Tensor, labels: Tensor, teacher_rows: Tensor | None = None) -> Tensor:
         logits = student.logits(rows)
-        loss = cross_entropy(logits, wanted, label_smoothing).sum()
+        loss = cross_entropy(logits, labels, label_smoothing).sum()
         if teacher_rows is None:
             return loss
         with torch.no_grad(), teacher_autocast():
             teacher_logits = taught.logits(teacher_rows).to(logits.device)
-        return (1 - teacher_weight) * loss + teacher_weight * token_divergences(logits, teacher_logits).sum()
+        return (1 - teacher_weight) * loss + teacher_weight * distillation_loss(logits, teacher_logits)
 
     # The backward pass computes each chunk's logits again, but for the last, with which it starts.
     *earlier, last = token_chunks(model, *columns)

@@ -16,24 +16,9 @@ _FIRST_ORDER_ONLY = (
 )
 
 
-def distillation_loss(
-    student_logits: Tensor, teacher_logits: Tensor, mask: Tensor | None = None, n_tokens: Tensor | int | None = None
-) -> Tensor:
-    """The mean KL(teacher || student) per token, in nats. Logits are (..., vocabulary), and `mask` (...) picks tokens.
-
-    `n_tokens` replaces their count as the divisor, as under gradient accumulation. The teacher gets no gradient.
-    """
-    if student_logits.shape != teacher_logits.shape:
-        raise ValueError(
-            f"The student's logits are {tuple(student_logits.shape)} and the teacher's {tuple(teacher_logits.shape)}. "
-            "Use a teacher with the student's vocabulary."
-        )
-    size = student_logits.shape[-1]
-    teacher = teacher_logits.detach().to(student_logits.device)
-    by_token = token_divergences(student_logits.reshape(-1, size), teacher.reshape(-1, size))
-    counted = torch.ones_like(by_token, dtype=torch.bool) if mask is None else mask.reshape(-1).to(by_token.device) != 0
-    divisor = counted.sum() if n_tokens is None else torch.as_tensor(n_tokens, device=by_token.device)
-    return by_token.where(counted, 0).sum() / divisor.clamp(min=1)
+def distillation_loss(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """KL(teacher || student) in nats, summed over the tokens of logits (..., vocabulary)."""
+    return token_divergences(student_logits.flatten(0, -2), teacher_logits.detach().flatten(0, -2)).sum()
 
 
 @torch.no_grad()

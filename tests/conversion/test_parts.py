@@ -15,26 +15,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("n_tokens", [None, 20])
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_distillation_loss_and_its_gradient_are_torchs(masked, n_tokens, monkeypatch):
+def test_the_distillation_loss_and_its_gradient_are_torchs(monkeypatch):
     monkeypatch.setattr(distillation, "_CPU_CHUNK", 3 * 11)
     student, teacher = (torch.randn(2, 7, 11, dtype=torch.float64, requires_grad=True) for _ in range(2))
     teacher.data[:, :, 4] = -torch.inf
-    counted = torch.rand(2, 7) < 0.6 if masked else torch.ones(2, 7, dtype=torch.bool)
-    loss = distillation_loss(student, teacher, counted if masked else None, n_tokens)
-    by_logit = F.kl_div(student.log_softmax(2), teacher.detach().softmax(2), reduction="none")
-    expected = by_logit[counted].sum() / (n_tokens or counted.sum())
+    loss = distillation_loss(student, teacher)
+    expected = F.kl_div(student.log_softmax(2), teacher.detach().softmax(2), reduction="sum")
     torch.testing.assert_close(loss, expected)
     loss.backward()
     torch.testing.assert_close(student.grad, torch.autograd.grad(expected, student)[0])
     assert teacher.grad is None
-
-
-def test_the_distillation_loss_of_no_tokens_is_zero_and_another_vocabulary_is_refused():
-    assert distillation_loss(torch.randn(3, 5), torch.randn(3, 5), torch.zeros(3)) == 0
-    with pytest.raises(ValueError, match="vocabulary"):
-        distillation_loss(torch.randn(3, 5), torch.randn(3, 6))
 
 
 def test_regression_recovers_a_map_and_does_not_fit_noise():

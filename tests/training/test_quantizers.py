@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, QuantoConfig, TorchAoConfig
 
+import fewkeys
 from tests.contract.harness import logits_of, random_tokens
+from tests.stock.families import tiny_model
 from tests.training.common import MECHANISMS, SINGLE, each_mechanism, model_of
 
 TOKENS = random_tokens(SINGLE, rows=2)
@@ -84,3 +86,19 @@ def test_those_layers_load_in_the_models_type(tmp_path):
     model_of(MECHANISMS["nsa"]).save_pretrained(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
     assert {weight.dtype for weight in model.parameters()} == {torch.float16}
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("quantized", [bitsandbytes_4, bitsandbytes_8, torchao_at_load])
+def test_a_quantised_source_converts_and_reopens(quantized, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}  # which bitsandbytes' CPU kernel takes
+    tiny_model("llama", **sizes).save_pretrained(tmp_path / "dense")
+    source = quantized(tmp_path / "dense")
+    with pytest.raises(ValueError, match="quantised model cannot become"):
+        fewkeys.convert(source, "memory_sparse", dtype="float16")
+    model = fewkeys.convert(source, "memory_sparse", sparse_topk=2, recent_window_size=2)
+    source.set_attn_implementation("memory_sparse")
+    source.config.fewkeys = model.config.fewkeys
+    model.save_pretrained(tmp_path / "sparse")
+    for same in model, AutoModelForCausalLM.from_pretrained(tmp_path / "sparse", device_map="cpu"):
+        SINGLE.assert_close(logits_of(same, TOKENS), logits_of(source, TOKENS))

@@ -1,6 +1,5 @@
 """transformers' saving, pushing and loading, made to give a whole model or an error."""
 
-import copy
 import json
 import os
 import tempfile
@@ -19,7 +18,7 @@ from .adapter import track_model
 from .card import CARD_NAME, checked_metadata, is_users_card, listed_settings, render_card
 from .code import ENTRY, CheckpointCode, is_ours, model_code, write_texts
 from .folder import WEIGHTS_FIELD, destination, recover, replacing
-from .naming import load_unsaved, local_folder, material_settings, saved_config, tracked, unsaved_model
+from .naming import load_unsaved, local_folder, material_settings, own_class, saved_config, tracked, unsaved_model
 from .upload import upload
 
 _PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
@@ -187,21 +186,14 @@ class PortableModel(PortableSaving, QuantizableModel):
     def attention_settings(self) -> tuple[str, dict[str, Any]]:
         return self.config.mechanism, listed_settings(self.config)
 
-    @property
-    def _own_class(self) -> Any:
-        name = type(self).__name__.removeprefix("FSDP")  # fully_shard subclasses the model
-        return next((cls for cls in type(self).__mro__ if cls.__name__ == name), type(self))
-
     def _checkpoint_code(self) -> CheckpointCode | None:
-        return model_code(self._own_class) if is_ours(self._own_class) else None
+        return model_code(own_class(self)) if is_ours(own_class(self)) else None
 
     def _check_weights(self, folder: Path) -> None:
-        _check_saved_weights(folder, self._own_class, self.config)
+        _check_saved_weights(folder, self.provenance.empty_model())
 
 
-def _check_saved_weights(folder: Path, model_class: Any, config: Any) -> None:
-    with torch.device("meta"):
-        fresh = model_class(copy.deepcopy(config))
+def _check_saved_weights(folder: Path, fresh: PreTrainedModel) -> None:
     saved: dict[str, list[int]] = {}
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as weights:

@@ -162,9 +162,13 @@ class Provenance:
         return {name: plain[name] for name in wanted}
 
     def empty_model(self) -> PreTrainedModel:
-        name = type(self.model).__name__.removeprefix("FSDP")  # fully_shard subclasses the model
         with torch.device("meta"):
-            return next(x for x in type(self.model).__mro__ if x.__name__ == name)(copy.deepcopy(self.model.config))
+            return own_class(self.model)(copy.deepcopy(self.model.config))
+
+
+def own_class(model: nn.Module) -> Any:
+    name = type(model).__name__.removeprefix("FSDP")  # fully_shard subclasses the model
+    return next((cls for cls in type(model).__mro__ if cls.__name__ == name), type(model))
 
 
 def splits_weights(adapter_config: Any) -> bool:
