@@ -1,5 +1,6 @@
 """The models that an evaluation sets beside the dense source, and what each reads."""
 
+from statistics import fmean
 from typing import Any
 
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
@@ -44,10 +45,12 @@ def keys_read(config: PreTrainedConfig, length: int) -> float:
 
 def prompt_keys_read(config: PreTrainedConfig, cache: Cache | None, length: int) -> float:
     """The same, averaged over a prompt that was just read into `cache`, which has a count if no budget applied."""
-    if (counted := getattr(cache, "prompt_keys_read", None)) is not None:
-        return float(counted)
     n = min(length, _POSITIONS)
-    return sum(keys_read(config, 1 + round(i * (length - 1) / (n - 1))) for i in range(n)) / n
+    positions = [1 + round(i * (length - 1) / (n - 1)) for i in range(n)]
+    if (counted := getattr(cache, "prompt_keys_read", None)) is None:
+        return fmean(keys_read(config, position) for position in positions)
+    windows = map(settings_of(config).dense_window, _attention_windows(config))  # the count omits sliding layers
+    return fmean(fmean(min(own, position) for position in positions) if own else counted for own in windows)
 
 
 def _attention_windows(config: PreTrainedConfig) -> dict[int, int | None]:

@@ -159,9 +159,20 @@ def test_a_generation_config_changes_no_figure():
     assert fewkeys.evaluate(source, "nsa", **BRIEF).rows[0].retrieval == expected
 
 
-def test_the_prompt_shows_the_keys_that_the_cache_counted(monkeypatch):
-    monkeypatch.setattr(fewkeys.NSACache, "prompt_keys_read", property(lambda _: 17.5, lambda *_: None), raising=False)
-    assert fewkeys.evaluate(long_model(), "nsa", **BRIEF).rows[1].prompt_keys_read == 17.5
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # the second has a layer that slides over 11 keys
+def test_a_long_prompt_is_read_as_in_generate_and_scored_as_in_a_forward(family):
+    layers = {"layer_types": ["sliding_attention", "full_attention"]} if family == "qwen2" else {}
+    source, probe = long_model(family, max_position_embeddings=4096, **layers), probe_of(2500, 1)
+    settings = SMALL | {"prefill_threshold": 0.0}  # so generate() reads the prompt densely
+    options = BRIEF | {"lengths": [2500], "window": False}
+    dense, row = fewkeys.evaluate(source, "memory_sparse", **options, **settings).rows
+    assert row.prompt_keys_read == pytest.approx(dense.prompt_keys_read, rel=0.01)
+    assert dense.prompt_keys_read == pytest.approx(
+        (len(probe.tokens) / 2 + 11) / 2 if layers else len(probe.tokens) / 2, rel=0.01
+    )
+    scores = logits(fewkeys.convert(source, "memory_sparse", **settings), probe.tokens[None])[0]
+    loss = F.cross_entropy(scores[probe.text - 1], probe.tokens[probe.text])
+    assert row.perplexity == pytest.approx(float(loss.exp()), rel=1e-4) and row.deviation > 0.01
 
 
 def answers(losses):
