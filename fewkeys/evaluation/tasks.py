@@ -20,7 +20,7 @@ _THINGS = """
     violin volcano wagon wallet walnut whale whistle window wizard wolf zebra otter penguin sparrow squirrel telescope
 """
 _NUMBERS = range(100, 1000)
-_FIGURES = ("weight", "price", "shelf")
+_FIGURES = ("goes to dock", "belongs to client", "travels on truck")
 
 
 class Item(NamedTuple):
@@ -54,8 +54,8 @@ def _lists(count: int, rng: random.Random) -> list[Item]:
     items, numbers = [], rng.sample(_NUMBERS, 4 * count)
     for n in range(count):
         crate, *figures = numbers[4 * n : 4 * n + 4]
-        pairs = [(f"The {what} of crate {crate} is", f" {x}") for what, x in zip(_FIGURES, figures, strict=True)]
-        # Each start is repeated in full. After "its price is", a small model takes any crate's.
+        pairs = [(f"Crate {crate} {what}", f" {x}") for what, x in zip(_FIGURES, figures, strict=True)]
+        # Each start names the crate again, or a small model takes any crate's figure.
         later = [part for start, figure in pairs[1:] for part in (f".\n{start}", figure)]
         items.append(Item(["".join(pair) for pair in pairs], [*pairs[0], *later]))
     return items

@@ -22,7 +22,8 @@ def looked_up(task, question, text):
     if task == "chains":
         return [middle := after(question), after(f"Room {middle} leads to room")]
     if task == "lists":
-        return [after(question.replace("weight", what)) for what in ("weight", "price", "shelf")]
+        verbs = "goes to dock", "belongs to client", "travels on truck"
+        return [after(question.replace(verbs[0], verb)) for verb in verbs]
     return [after(question)]
 
 
