@@ -175,7 +175,8 @@ class FewKeysConfig(PreTrainedConfig):
     def refuse_unknown(cls, names: Iterable[str]) -> None:
         """For keywords that can only be meant as fields."""
         if unknown := set(names) - {field.name for field in fields(cls)}:
-            own = ", ".join(name for name in cls.__annotations__ if name != "model_type")
+            common = {field.name for field in fields(FewKeysConfig)}
+            own = ", ".join(field.name for field in fields(cls) if field.name not in common)
             raise ValueError(f"{cls.mechanism} has no setting {', '.join(sorted(unknown))}. Its own are: {own}.")
 
     @classmethod

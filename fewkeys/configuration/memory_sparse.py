@@ -16,6 +16,7 @@ class MemorySparseConfig(TopKConfig):
     )
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "index_scope": "layer",
+        "index_topk_freq": 1,  # an untrained layer does not pick the keys that the next one retrieves
         "strict_budget": False,
         "sparse_topk": 1792,
         "recent_window_size": 256,

@@ -3,7 +3,6 @@
 import torch
 
 from ..cache.base import FewKeysCache
-from ..configuration.stock import rope_limit
 from ..ops.prefill import TILE
 from .prompt import Prompt
 
@@ -24,8 +23,6 @@ def chunk_size(prompt: Prompt, cache: FewKeysCache) -> int | None:
     """On a CPU, a chunk's activations stay in the processor's cache, and Ctrl-C is answered soon."""
     has_tiles = hasattr(cache.config, "strict_budget")
     if not (prompt.tokens.live.is_cpu and cache.config.has_dense_form) or (has_tiles and not _is_aligned(prompt)):
-        return None
-    if prompt.length > rope_limit(prompt.model.config):  # the first chunks would be rotated as a short prompt is
         return None
     n_tokens = _TOKENS_PER_THREAD * min(max(torch.get_num_threads(), 2), 16)
     return max(n_tokens // len(prompt.tokens.live) // TILE, 4) * TILE

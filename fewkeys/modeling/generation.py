@@ -14,6 +14,7 @@ from ..cache.base import FewKeysCache
 from ..cache.tokens import UNKNOWN
 from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
 from ..configuration.base import STRICT_UP_TO
+from ..configuration.stock import rope_limit
 from ..ops.prefill import TILE
 from .chunking import QUESTION, between_tiles, chunk_size, snapshot_columns
 from .prompt import Prompt, media_of
@@ -28,7 +29,7 @@ def is_our_cache(cache: object) -> bool:
 
 def given_cache(kwargs: dict[str, Any]) -> Any:
     """Moves a user's cache to the one name that transformers reads. Under the other it would go unnoticed."""
-    given = [cache for name in CACHE_NAMES if (cache := kwargs.pop(name, None)) is not None]
+    given = [cache for cache in [kwargs.pop(name, None) for name in CACHE_NAMES] if cache is not None]
     if len(given) > 1:
         raise ValueError("Pass the cache once, as either cache or past_key_values.")
     if given:
@@ -134,6 +135,18 @@ class CachedGenerationMixin(GenerationMixin):
         cache.take_snapshot()
         return shared
 
+    @property
+    def _has_virtual_tokens(self) -> bool:
+        """PEFT's prompt learning adds them in a `prepare_inputs_for_generation` of its own."""
+        wrapper = getattr(vars(self).get("prepare_inputs_for_generation"), "__self__", None)
+        return getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False)
+
+    def _may_split(self, length: int, generation_config: GenerationConfig) -> bool:
+        """Whether a prompt gives the same result in several forwards. Only the last one's hidden states come back."""
+        return length <= rope_limit(self.config) and not (
+            generation_config.output_hidden_states or self._has_virtual_tokens
+        )
+
     def _prefill(
         self,
         input_ids: Tensor,
@@ -148,8 +161,8 @@ class CachedGenerationMixin(GenerationMixin):
         unused = {} if is_first_iteration else dict.fromkeys(["inputs_embeds", *media_of(model_kwargs)])
         length = prompt_length(generation_config, model_kwargs, input_ids)
         prompt = Prompt(self, input_ids, length, model_kwargs | unused)
-        # Only the last forward's hidden states are returned, and nobody has asked to reuse an implicit cache.
-        may_split = not generation_config.output_hidden_states
+        may_split = self._may_split(length, generation_config)
+        # Nobody has asked to reuse an implicit cache.
         takes_snapshots = may_split and cache.needs_snapshots and not cache.is_implicit
         shared = self._resume(prompt, generation_config, cache, input_ids.shape[1])
         stops = snapshot_columns(cache.metadata.seen, shared, length) if takes_snapshots else [length]
@@ -205,7 +218,7 @@ class CachedGenerationMixin(GenerationMixin):
         prompt = Prompt(self, input_ids, prompt_length(generation_config, kwargs, input_ids), kwargs)
         self._resume(prompt, generation_config, cache, input_ids.shape[1])
         last, is_strict = prompt.length - 1, _is_strict(cache, kwargs.pop("strict_budget", None))
-        is_fast = not is_strict and last >= STRICT_UP_TO and not generation_config.output_hidden_states
+        is_fast = not is_strict and last >= STRICT_UP_TO and self._may_split(prompt.length, generation_config)
         if is_fast and last > cache.metadata.seen and prompt.can_split_at(last):  # the last comes with the first draft
             not_inputs = inspect.signature(GenerationMixin._assisted_decoding).parameters
             inputs = {name: x for name, x in kwargs.items() if name not in not_inputs} | {"strict_budget": False}

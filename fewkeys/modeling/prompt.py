@@ -19,9 +19,8 @@ _PLACEHOLDERS = [f"{kind}_token_{name}" for kind in ("image", "video", "audio") 
 
 def media_of(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Images, video and audio, which a multimodal model puts in the place of placeholder tokens."""
-    return {
-        name: x for name in MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL if (x := inputs.get(name)) is not None and len(x)
-    }
+    given = {name: inputs.get(name) for name in MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL}
+    return {name: x for name, x in given.items() if x is not None and len(x)}
 
 
 def placeholders(config: PreTrainedConfig, input_ids: Tensor) -> Tensor:

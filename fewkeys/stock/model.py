@@ -12,7 +12,7 @@ import torch
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from ..cache.base import FewKeysCache
-from ..compat import CACHE_NAME, CACHE_NAMES
+from ..compat import CACHE_NAME
 from ..configuration.stock import RECURRENT_LAYERS, converted_mechanism, layer_types, mechanism_config, rope_limit
 from ..modeling.backbone import FewKeysModel
 from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
@@ -84,8 +84,7 @@ class StockModelMixin:
 
     def _forward(self: Any, inputs: dict[str, Any]) -> Any:
         check_call(self, {"output_attentions": inputs.get("output_attentions")})  # before a cache is written to
-        is_aliased = any(name in inputs for name in CACHE_NAMES if name != CACHE_NAME)
-        cache: Any = given_cache(inputs) if is_aliased else inputs.get(CACHE_NAME)  # the former is not traceable
+        cache: Any = given_cache(inputs)
         dense = inputs.pop("dense_prompt", False)
         is_checked = inputs.pop("cache_is_checked", False)
         stock_forward: Callable[..., Any] = super().forward  # type: ignore[misc]
@@ -147,9 +146,7 @@ class StockModelMixin:
 class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
     def _makes_our_cache(self, generation_config: GenerationConfig) -> bool:
         is_plain = generation_config.cache_implementation in (None, "dynamic", "static")
-        # PEFT's virtual tokens enter by its own method, which the cache's record of the prompt would miss.
-        wrapper = getattr(vars(self).get("prepare_inputs_for_generation"), "__self__", None)
-        if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
+        if self._has_virtual_tokens:  # the cache's record of the prompt would miss them
             return False
         return self._takes_our_cache and is_plain and generation_config.assistant_early_exit is None
 

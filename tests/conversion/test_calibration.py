@@ -15,7 +15,7 @@ from tests.stock.families import TOKENS, assert_close, logits, tiny_model
 
 BUDGETS = {
     "nsa": {"compress_block_size": 1, "select_block_size": 2, "nsa_select_topk": 12, "sliding_window_size": 8},
-    "memory_sparse": {"sparse_topk": 24, "recent_window_size": 8},
+    "memory_sparse": {"sparse_topk": 24, "recent_window_size": 8, "index_topk_freq": 2},
 }
 TEXT = torch.randint(3, 97, (10, 120), generator=torch.Generator().manual_seed(1))
 DATA = {"data": [words(row.tolist()) for row in TEXT[:8]], "tokenizer": word_tokenizer(), "length": 120}

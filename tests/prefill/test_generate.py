@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
@@ -128,3 +129,17 @@ def test_calibration_lowers_the_threshold_of_the_layer_that_matters(mechanism, m
     model = fewkeys.convert(source, mechanism, **BUDGETS[mechanism], data=data, tokenizer=word_tokenizer(), length=2560)
     *idle, busy = model.config.prefill_threshold
     assert max(idle) > BUDGETS[mechanism]["prefill_threshold"] > busy
+
+
+def test_prompt_tuning_keeps_its_virtual_tokens_on_a_long_prompt(mechanism):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = get_peft_model(fewkeys.convert(by_name(mechanism), mechanism), config).eval()
+    tokens = TOKENS[:, :1100]
+    output = model.generate(
+        input_ids=tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=1,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert_close(output.logits[0], logits(model, tokens)[:, -1])

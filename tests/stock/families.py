@@ -23,7 +23,7 @@ SIZES = {
 }
 BUDGETS = {
     "nsa": {"compress_block_size": 2, "select_block_size": 4, "nsa_select_topk": 4, "sliding_window_size": 5},
-    "memory_sparse": {"sparse_topk": 5, "recent_window_size": 3},
+    "memory_sparse": {"sparse_topk": 5, "recent_window_size": 3, "index_topk_freq": 2},
 }
 MECHANISMS = list(BUDGETS)
 SLIDING = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"] * 2}
