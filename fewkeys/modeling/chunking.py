@@ -28,6 +28,14 @@ def chunk_size(prompt: Prompt, cache: FewKeysCache) -> int | None:
     return max(n_tokens // len(prompt.tokens.live) // TILE, 4) * TILE
 
 
+def keep_temporaries_mapped() -> None:
+    """glibc hands large freed blocks back to the system, and faulting them in again took a tenth of a chunk's time.
+
+    It raises its limits for that to the largest block freed so far, up to 32 MiB. Other allocators are not affected.
+    """
+    torch.empty(2**25 - 2**17, dtype=torch.uint8, device="cpu")
+
+
 def between_tiles(prompt: Prompt, stops: list[int]) -> list[int]:
     """A cut inside a tile of queries would change how it is read. The last stop ends the reading, and stays."""
     *cuts, end = stops

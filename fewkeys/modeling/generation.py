@@ -16,7 +16,7 @@ from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
 from ..configuration.base import STRICT_UP_TO
 from ..configuration.stock import rope_limit
 from ..ops.prefill import TILE
-from .chunking import QUESTION, between_tiles, chunk_size, snapshot_columns
+from .chunking import QUESTION, between_tiles, chunk_size, keep_temporaries_mapped, snapshot_columns
 from .prompt import Prompt, media_of
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
@@ -190,6 +190,8 @@ class CachedGenerationMixin(GenerationMixin):
         if len(chunks) > 1 and not self._continues_in_one_pass(cache):
             chunks = [range(chunks[0].start, chunks[-1].stop)]
         cache.expect(length + QUESTION)
+        if size and len(chunks) > 1:
+            keep_temporaries_mapped()
         for chunk in chunks:
             end = chunk.stop - length or None
             so_far = {name: x[..., :end] for name in _PER_TOKEN if (x := model_kwargs.get(name)) is not None}

@@ -55,7 +55,8 @@ class ForwardContext:
         if length != self.ids.shape[1]:
             raise refusal("gives its decoder other tokens than its input, which our caches cannot follow")
         if self.layout is None:
-            mask = self.ids.new_ones(self.ids.shape, dtype=torch.bool, device=device) if mask is None else mask
+            if mask is None:
+                mask = torch.ones(self.ids.shape, dtype=torch.bool, device=device or self.ids.device)
             if mask.ndim != 2 or mask.shape[1] < length:
                 raise ValueError(f"attention_mask covers {mask.shape[-1]} tokens, but there are {length} new ones.")
             positions = self.positions

@@ -16,7 +16,7 @@ STOCK = {
         dict(use_sliding_window=True, sliding_window=4, layer_types=["sliding_attention", "full_attention"]),
         FIELDS["nsa"],
     ),
-    "llama-memory_sparse": ({}, dict(sparse_topk=3, recent_window_size=2)),
+    "llama-memory_sparse": ({}, dict(sparse_topk=3, recent_window_size=2, index_topk_freq=2)),
 }
 
 

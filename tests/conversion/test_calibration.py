@@ -50,7 +50,7 @@ def test_a_probe_predicts_what_a_real_model_does(mechanism):
     source, budget = tiny_model("qwen2"), TIGHT[mechanism]
     pattern = {"index_topk_freq": 1} if mechanism == "memory_sparse" else {}
     per_layer = {name: [99, 99, 99, value] for name, value in budget.items() if "block" not in name}
-    real = fewkeys.convert(source, mechanism, **budget | per_layer, **pattern)
+    real = fewkeys.convert(source, mechanism, **budget | per_layer | pattern)
     dense, sparse = (logits(model, TOKENS[:1])[0, -9:].log_softmax(1) for model in (source, real))
     model = fewkeys.convert(source, mechanism, **budget)
     probe = SensitivityProbe(fewkeys.convert(source, "dense"), TOKENS[0], 9)

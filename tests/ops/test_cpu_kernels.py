@@ -102,6 +102,7 @@ def test_a_forked_worker_runs_and_compiles(threads):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use AVX2 here")
+@pytest.mark.outside
 def test_avx2():
     tests = "llvm and (continued or ragged or bfloat16 and 3-80 or underflow and prefill) and not test_cpu_kernels"
     run = subprocess.run(

@@ -9,7 +9,7 @@ import pytest
 
 from .conftest import needs_triton
 
-pytestmark = needs_triton
+pytestmark = [*needs_triton, pytest.mark.outside]
 ROOT = Path(__file__).parents[2]
 CONSUMER, HOPPER = 99 * 1024, 227 * 1024  # bytes of shared memory that one program may use
 

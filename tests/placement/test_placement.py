@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.outside
 def test_tensors_are_where_they_belong_on_an_accelerator(pytestconfig, tmp_path):
     """In a process of its own, since torch cannot forget a device."""
     tests = Path(__file__).with_name("on_device.py")
