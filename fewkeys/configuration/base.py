@@ -241,7 +241,7 @@ class TopKConfig(TrainingFreeConfig):
     """A mechanism whose queries pick their keys, and which becomes dense attention once its budget is lifted."""
 
     strict_budget: bool = True
-    prefill_threshold: float | list[float] = 0.08
+    prefill_threshold: float | list[float] = 0.02  # 0.06 lost half of Granite's answers on 32K of source code
 
     def budget(self, layer_idx: int) -> int:
         """Up to this many tokens, the layer's queries read every key."""

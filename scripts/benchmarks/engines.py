@@ -50,7 +50,8 @@ def transformers_engine(args: argparse.Namespace) -> tuple[str, Generate]:
         output = model.generate(
             tokens, attention_mask=torch.ones_like(tokens), return_dict_in_generate=True, **options, **past
         )
-        past.update({name: output[name] for name in ("cache", "past_key_values") if name in output})
+        name = "cache" if "cache" in output else "past_key_values"
+        past[name] = output[name]
 
     return f"transformers {version('transformers')}, torch {torch.__version__}", generate
 
