@@ -35,6 +35,12 @@ def test_a_stored_checkpoint_gives_its_logits(saved, implementation):
     torch.testing.assert_close(logits.float(), expected["logits"], rtol=0, atol=1e-4)
 
 
+def test_a_stored_conversion_of_a_stock_family_gives_its_logits():
+    model = load(saved := FORMAT_1.parent / "format_3/gemma3-nsa")
+    expected = load_file(f"{saved}.logits.safetensors")
+    torch.testing.assert_close(model(expected["input_ids"]).logits, expected["logits"], rtol=0, atol=1e-4)
+
+
 @every_mechanism
 def test_a_newer_format_is_refused(name, folder):
     config = json.loads((folder / "config.json").read_text()) | {"format_version": 4, "head_dim": "of a new kind"}
