@@ -11,11 +11,12 @@ from .options import add_data_arguments, add_model_arguments, add_output_argumen
 from .parser import Flag
 
 _PASSED_ON = ("data", "tokenizer", "column", "split", "eval_data", "eval_split", "held_out", "length", "dtype")
+_IF_GIVEN = ("prompt_column", "completion_column", "skip_bad_examples")
 _USUAL = {
     "max_steps": "default: one epoch",
     "num_train_epochs": "default: 1",
-    "learning_rate": "default: 0.6 / hidden_size, at most 0.003; a twentieth of that from a MODEL",
-    "per_device_train_batch_size": "rows; default: as many as make 4,096 tokens",
+    "learning_rate": "default: 0.6 / hidden_size, at most 0.003; a twentieth of that from a MODEL; LoRA: 0.0002",
+    "per_device_train_batch_size": "rows; default: as many as make 4,096 tokens, and at most 8 examples",
     "gradient_accumulation_steps": "default: 1",
     "save_steps": "with any --save option, checkpoints outlast the run; default: each tenth of it",
 }
@@ -25,11 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, dtype_help="of the saved weights; default: float32, as in training", required=False)
     add_output_arguments(parser)
     add_data_arguments(parser)
+    parser.add_argument("--prompt-column", metavar="NAME", help="with the loss on the completions; default: prompt")
+    parser.add_argument("--completion-column", metavar="NAME", help="default: completion")
+    parser.add_argument(
+        "--skip-bad-examples", action="store_true", help="leave out those that are too long or have no answer"
+    )
+    parser.add_argument("--lora", action="store_true", help="train and save a LoRA adapter, and not the whole model")
+    parser.add_argument("--lora-rank", type=count, metavar="N", help="implies --lora; default: 16")
     parser.add_argument(
         "--length",
         type=count,
         metavar="N",
-        help="tokens in each row; default: 2,048, doubled until it exceeds the budget",
+        help="tokens in each row of text; default: 2,048, doubled until it exceeds the budget; an example's limit",
     )
     parser.add_argument("--held-out", type=_count_or_zero, metavar="ROWS", help="default: 2%% of them, from 1 to 64")
     parser.add_argument("--eval-data", nargs="+", metavar="SOURCE", help="instead of held-out rows")
@@ -88,6 +96,9 @@ def run(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
     options: dict[str, Any] = {x.name: given[x.name] for x in dataclasses.fields(TrainingArguments) if x.name in given}
     options |= {name: given[name] for name in (*_PASSED_ON, "teacher", "teacher_weight")} | hub_options(arguments)
+    options |= {name: given[name] for name in _IF_GIVEN if given[name]}
+    if arguments.lora or arguments.lora_rank:
+        options["lora"] = {"r": arguments.lora_rank} if arguments.lora_rank else True
     is_cpu = arguments.device.type == "cpu"
     if "device" in arguments.given and options.get("use_cpu", is_cpu) != is_cpu:
         raise ValueError("--device and --use-cpu contradict each other. Give one.")
@@ -111,4 +122,7 @@ def run(arguments: argparse.Namespace) -> None:
         losses = {"before": trained.loss_before, "after": trained.loss_after}
         if parts := [f"{math.exp(min(x, 700)):,.2f} {when}" for when, x in losses.items() if x is not None]:
             print(f"Held-out perplexity: {', '.join(parts)}.", flush=True)
-        say_saved(trained.model, arguments.output, trained.commit_url)
+        if "lora" in options:
+            note(f"Saved an adapter in {arguments.output}. Every command takes that folder as its MODEL.")
+        else:
+            say_saved(trained.model, arguments.output, trained.commit_url)
