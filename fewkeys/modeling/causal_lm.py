@@ -13,7 +13,7 @@ from ..compat import CACHE_NAME
 from ..configuration.base import FewKeysConfig
 from .backbone import FewKeysModel, FewKeysPreTrainedModel
 from .generation import CachedGenerationMixin
-from .inputs import fast_prefill, live_tokens, next_token_targets
+from .inputs import check_labels, live_tokens, next_token_targets
 
 
 class FewKeysForCausalLM(FewKeysPreTrainedModel, CachedGenerationMixin):
@@ -45,8 +45,7 @@ class FewKeysForCausalLM(FewKeysPreTrainedModel, CachedGenerationMixin):
         dense_prompt: bool = False,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        if labels is not None:
-            fast_prefill(cache, kwargs.get("strict_budget", True), labels)
+        check_labels(labels, kwargs.get("strict_budget", True))
         base = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,

@@ -21,12 +21,15 @@ def check_dense_prompt(config: FewKeysConfig, dense_prompt: bool | None) -> None
         )
 
 
-def fast_prefill(cache: Any, strict_budget: bool, labels: Any = None) -> Prefill | None:
+def check_labels(labels: Tensor | None, strict_budget: bool) -> None:
+    if labels is not None and not strict_budget:
+        raise ValueError("Under strict_budget=False a token sees later ones, so it takes no labels. Leave it out.")
+
+
+def fast_prefill(cache: Any, strict_budget: bool) -> Prefill | None:
     """What a forward's layers get for `strict_budget`."""
     if strict_budget:
         return None
-    if labels is not None:
-        raise ValueError("Under strict_budget=False a token sees later ones, so it takes no labels. Leave it out.")
     if not hasattr(cache, "prefill"):
         raise ValueError("strict_budget=False serves to fill one of our caches. Pass one, or use_cache=True.")
     if not (hasattr(cache.config, "strict_budget") and cache.config.has_dense_form):

@@ -16,7 +16,7 @@ from ..compat import CACHE_NAME
 from ..configuration.stock import RECURRENT_LAYERS, converted_mechanism, layer_types, mechanism_config, rope_limit
 from ..modeling.backbone import FewKeysModel
 from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
-from ..modeling.inputs import check_dense_prompt, fast_prefill
+from ..modeling.inputs import check_dense_prompt, check_labels, fast_prefill
 from ..modeling.prompt import Prompt, token_identities
 from .context import NO_DOCUMENTS, Documents, ForwardContext
 from .recurrent import resumes_recurrence
@@ -95,7 +95,8 @@ class StockModelMixin:
         is_ready_made = getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2 and mask is not None
         if is_our_cache(cache) or (cache is None and self._takes_our_cache and not is_ready_made):
             cache = self.cache_class.for_forward(self, cache, dense or inputs.get("use_cache"))
-        prefill = fast_prefill(cache, inputs.pop("strict_budget", True), inputs.get("labels"))
+        check_labels(inputs.get("labels"), is_strict := inputs.pop("strict_budget", True))
+        prefill = fast_prefill(cache, is_strict)
         self._check_cache(cache, dense)
         documents = self._documents(inputs)
         if not is_our_cache(cache):
