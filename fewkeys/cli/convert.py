@@ -1,4 +1,4 @@
-"""Give a pretrained model sparse attention, fitted to your text if you like, and save it."""
+"""Runs `fewkeys convert`."""
 
 import argparse
 from typing import Any
@@ -13,20 +13,9 @@ from ..modeling.mechanisms import is_training_free
 from ..utils.disk import explain_full_cache, explain_full_disk
 from .loading import Checkpoint
 from .messages import note, say_saved
-from .options import add_data_arguments, add_model_arguments, add_output_arguments, count, hub_options
+from .options import hub_options
 
 _FITTING = ("length", "steps", "cache_saving")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, dtype_help="of the saved weights; default: MODEL's")
-    add_output_arguments(parser)
-    add_data_arguments(parser, required=False)
-    parser.add_argument("--length", type=count, metavar="N", help="tokens in each passage of --data")
-    parser.add_argument("--steps", type=int, metavar="N", help="of distillation, for growing_memory and mosrah")
-    parser.add_argument(
-        "--cache-saving", type=float, metavar="SHARE", help="the share of KV-sharing layers, for growing_memory"
-    )
 
 
 def run(arguments: argparse.Namespace) -> None:

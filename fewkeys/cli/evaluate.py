@@ -1,4 +1,4 @@
-"""Compare sparse attention with the dense source and with a plain window: right answers, perplexity and speed."""
+"""Runs `fewkeys evaluate`."""
 
 import argparse
 import time
@@ -11,35 +11,10 @@ from ..integrations.hub.output import Output
 from ..modeling.mechanisms import MECHANISMS
 from ..utils.disk import explain_full_cache, explain_full_disk
 from ..utils.loading import config_of, load_tokenizer
+from .interrupts import quick_exit
 from .loading import default_dtype
 from .messages import note
-from .options import add_data_arguments, add_model_arguments, config_fields, count, folder
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, one_mechanism=False)
-    parser.add_argument("converted", nargs="*", metavar="CONVERTED", help="fewkeys models that were made from MODEL")
-    parser.add_argument(
-        "--attention",
-        choices=list(MECHANISMS),
-        nargs="+",
-        default=[],
-        help="default: nsa and memory_sparse, unless CONVERTED is given or MODEL has a budget",
-    )
-    add_data_arguments(parser)
-    parser.add_argument(
-        "--length", type=count, nargs="+", metavar="N", help="in tokens; default: 4096 8192, or what the model has"
-    )
-    parser.add_argument("--facts", type=count, default=40, metavar="N", help="codes to recall; default: %(default)s")
-    for task, what in {"chains": "chains of references to follow", "lists": "lists to gather"}.items():
-        parser.add_argument(f"--{task}", type=int, metavar="N", help=f"{what}; default: a quarter of --facts")
-    parser.add_argument(
-        "--passages", type=count, default=1, metavar="N", help="that share the questions; default: 1, if they fit"
-    )
-    parser.add_argument("--no-perplexity", action="store_true", help="save the second reading that perplexity needs")
-    parser.add_argument("--no-window", action="store_true", help="leave out the plain window")
-    parser.add_argument("--seed", type=int, default=0, help="for the questions; default: %(default)s")
-    parser.add_argument("--output", type=folder, metavar="FOLDER", help="new or empty; default: evaluation-DATE-TIME")
+from .options import config_fields
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -55,23 +30,24 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(arguments.tokenizer or source)
     with explain_full_cache():
         texts = read_texts(arguments.data, arguments.column, arguments.split)
-    report = evaluate(
-        source,
-        *models,
-        data=texts,
-        tokenizer=tokenizer,
-        lengths=arguments.length,
-        n_facts=arguments.facts,
-        n_chains=arguments.chains,
-        n_lists=arguments.lists,
-        n_passages=arguments.passages,
-        perplexity=not arguments.no_perplexity,
-        window=not arguments.no_window,
-        seed=arguments.seed,
-        dtype=arguments.dtype or default_dtype(arguments.device, config.dtype),
-        device=arguments.device,
-        **fields,
-    )
+    with quick_exit():
+        report = evaluate(
+            source,
+            *models,
+            data=texts,
+            tokenizer=tokenizer,
+            lengths=arguments.length,
+            n_facts=arguments.facts,
+            n_chains=arguments.chains,
+            n_lists=arguments.lists,
+            n_passages=arguments.passages,
+            perplexity=not arguments.no_perplexity,
+            window=not arguments.no_window,
+            seed=arguments.seed,
+            dtype=arguments.dtype or default_dtype(arguments.device, config.dtype),
+            device=arguments.device,
+            **fields,
+        )
     print(report, flush=True)
     if len(report.rows) == 1:
         note(f"To compare {source} with its dense source, name that first: fewkeys evaluate SOURCE {source} ...")

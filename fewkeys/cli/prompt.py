@@ -1,6 +1,8 @@
 """The first or last tokens of a prompt of any size. A tokenizer takes about a hundred times its input in memory."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,12 +17,19 @@ class Prompt(NamedTuple):
     n_tokens: int  # of the whole text
     is_estimate: bool  # whether `n_tokens` is scaled up from a part of it
 
+    @property
+    def size(self) -> str:
+        return f"{'about ' * self.is_estimate}{self.n_tokens:,} tokens"
 
-def tokenize_prompt(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None, keep: str) -> Prompt:
+
+def tokenize_prompt(
+    tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None, keep: str, add_special_tokens: bool = True
+) -> Prompt:
     """The `keep` ("first" or "last") `limit` tokens of the text, as the tokenizer's own truncation gives them.
 
     Only a window at that end is tokenised. It doubles until its far edge no longer changes the result.
     """
+    encode = functools.partial(tokenizer, add_special_tokens=add_special_tokens)
     width, earlier = max(_FIRST_WINDOW, _CHARACTERS_PER_TOKEN * (limit or 0)), None
     while limit and len(text) > 2 * width:
         if width > _WIDEST_WINDOW + _WIDEST_PER_TOKEN * limit:
@@ -28,13 +37,13 @@ def tokenize_prompt(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | 
                 f"The {keep} {limit:,} tokens of this prompt depend on more than {width // 2:,} characters. Shorten it."
             )
         window = text[:width] if keep == "first" else text[_word_start(text, len(text) - width) :]
-        tokens, n_tokens = _truncated(tokenizer, window, limit, keep)
+        tokens, n_tokens = _truncated(encode, window, limit, keep)
         if n_tokens > limit and tokens == earlier:
             return Prompt(tokens, n_tokens * len(text) // len(window), is_estimate=True)
         # Tokenizers group a long run of one character from its start, often in twos or threes. A step of 1 mod 6
         # makes two windows that begin inside the same run disagree.
         width, earlier = width + width // 6 * 6 + 1, tokens if n_tokens > limit else None
-    return Prompt(*_truncated(tokenizer, text, limit, keep), is_estimate=False)
+    return Prompt(*_truncated(encode, text, limit, keep), is_estimate=False)
 
 
 def _word_start(text: str, start: int) -> int:
@@ -45,9 +54,9 @@ def _word_start(text: str, start: int) -> int:
     return word_end if word_end > first or not first else start
 
 
-def _truncated(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None, keep: str) -> tuple[list[int], int]:
+def _truncated(encode: Callable[..., Any], text: str, limit: int | None, keep: str) -> tuple[list[int], int]:
     """The kept tokens, and the number of all. Those that the tokenizer adds at either end, such as BOS, stay."""
-    encoded = tokenizer(text, return_special_tokens_mask=True, return_attention_mask=False, verbose=False)
+    encoded = encode(text, return_special_tokens_mask=True, return_attention_mask=False, verbose=False)
     tokens, is_added = encoded.input_ids, encoded.special_tokens_mask
     if not limit or len(tokens) <= limit:
         return tokens, len(tokens)

@@ -10,6 +10,14 @@ from tests.data.words import word_tokenizer, words
 from tests.stock.families import BUDGETS, tiny_model
 
 
+def chat_tokenizer():
+    """In its template, w3 opens the user's turn and w4 the model's."""
+    tokenizer = word_tokenizer()
+    turns = "{% for m in messages %} {{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} </s>{% endfor %}"
+    tokenizer.chat_template = "<s>" + turns + "{% if add_generation_prompt %} w4{% endif %}"
+    return tokenizer
+
+
 @pytest.fixture(scope="session")
 def shelf(tmp_path_factory):
     """Models with tokenizers, and a text in which each word follows from the one before."""

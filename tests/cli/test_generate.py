@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 import fewkeys
 from fewkeys.cli import main
-from fewkeys.cli.options import file_text
 from fewkeys.evaluation import timing
 from fewkeys.utils.loading import load_whole
+from fewkeys_cli.inputs import read_text
 from tests.stock.families import BUDGETS, TOKENS, sparse_model, tiny_model
 
 BOS = 1
@@ -170,7 +170,7 @@ def test_a_file_from_windows_is_the_same_prompt(generate, tmp_path):
     (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfw5 w6")
     assert "The prompt ends: 'w1 w5 w6'" in generate("llama --prompt-file", tmp_path / "prompt.txt").err
     (tmp_path / "lines.txt").write_bytes("caf\u00e9\r\nnoir\r\n".encode())
-    assert file_text(tmp_path / "lines.txt") == "caf\u00e9\nnoir\n"
+    assert read_text(str(tmp_path / "lines.txt")) == "caf\u00e9\nnoir\n"
 
 
 def test_sampling_follows_the_seed(generate):

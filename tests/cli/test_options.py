@@ -9,24 +9,29 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from fewkeys.cli import convert, evaluate, generate, main, train
-from fewkeys.cli.parser import Parser
+from fewkeys.cli import main, train
+from fewkeys_cli.commands import COMMANDS
+from fewkeys_cli.options import MECHANISMS
+from fewkeys_cli.parser import Parser
 
 NEEDED = {
-    generate: "m --prompt p",
-    convert: "m --output o",
-    train: "m --output o --data d",
-    evaluate: "m --data d",
+    "ask": "m",
+    "generate": "m --prompt p",
+    "convert": "m --output o",
+    "train": "m --output o --data d",
+    "evaluate": "m --data d",
 }
 TRAIN = "train ours --data text.txt --length 16 --max-steps 2 --output out"
 
 
-@pytest.mark.parametrize("module", NEEDED)
-def test_every_option_adds_up_or_is_refused(module, capsys):
+@pytest.mark.parametrize("name", NEEDED)
+def test_every_option_adds_up_or_is_refused(name, capsys):
     parser = Parser()
-    module.add_arguments(parser)
+    COMMANDS[name](parser, MECHANISMS)
+    if name == "train":
+        train.add_trainer_arguments(parser)
     special = {"device": ["cpu", "cpu:0"], "debug": ["underflow_overflow", "tpu_metrics_debug"]}
-    special |= {"fields": ["a=1", "b=2"], "prompt": [__file__, os.devnull]}
+    special |= {"fields": ["a=1", "b=2"]}
     for action in parser._actions:
         if not action.option_strings or action.nargs == 0 or action.dest == "parallelism_config":  # an object
             continue
@@ -36,7 +41,7 @@ def test_every_option_adds_up_or_is_refused(module, capsys):
             continue
         words = [action.option_strings[0], values[0], action.option_strings[-1], values[1]]
         try:
-            parsed = parser.parse_args([*NEEDED[module].split(), *words], argparse.Namespace())
+            parsed = parser.parse_args([*NEEDED[name].split(), *words], argparse.Namespace())
         except SystemExit:
             error = capsys.readouterr().err
             assert "given twice" in error or "not allowed with" in error, error

@@ -48,6 +48,7 @@ def test_an_installed_package_generates_and_saves(requirement_for, tmp_path, hub
     run(*PIP, "--python", python, "install", "--no-deps", requirement_for(source), cwd=tmp_path)
     shutil.rmtree(source)
 
+    assert run(python.with_name("fewkeys"), "--version", cwd=tmp_path).stdout == f"fewkeys {project['version']}\n"
     tiny_llama().save_pretrained(tmp_path / "llama")
     save_tokenizer(tmp_path / "llama")
     options = ["--attention", "nsa", "--prompt", "7", "--max-new-tokens", "5", "--temperature", "0"]
