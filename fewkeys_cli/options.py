@@ -21,9 +21,14 @@ def add_model_arguments(
 ) -> None:
     """Without `mechanisms`, the command has an --attention of its own."""
     if required:
-        parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+        parser.add_argument("model", metavar="MODEL", help="a Hub id, or a model's or an adapter's folder")
     else:
-        parser.add_argument("model", metavar="MODEL", nargs="?", help="a Hub id or a folder; default: a new model")
+        parser.add_argument(
+            "model",
+            metavar="MODEL",
+            nargs="?",
+            help="a Hub id, or a model's or an adapter's folder; default: a new model",
+        )
     if mechanisms:
         parser.add_argument(
             "--attention", choices=list(mechanisms), help="default: that of a saved model or budget, otherwise nsa"

@@ -10,6 +10,7 @@ from ..conversion import convert
 from ..data.files import read_texts
 from ..integrations.hub.output import Output
 from ..modeling.mechanisms import is_training_free
+from ..utils.adapters import is_adapter
 from ..utils.disk import explain_full_cache, explain_full_disk
 from .loading import Checkpoint
 from .messages import note, say_saved
@@ -49,12 +50,12 @@ def _is_no_report(record: Any) -> bool:
 
 
 def _check(arguments: argparse.Namespace, checkpoint: Checkpoint) -> None:
-    if not checkpoint.is_dense:
+    if not checkpoint.is_dense and not is_adapter(checkpoint.name):
         raise ValueError(f"{checkpoint.name} is a fewkeys model already. Convert its source, or use `fewkeys train`.")
     checkpoint.sparse_config()  # refuses before any download or repository
     if arguments.data:
         return
-    if not is_training_free(checkpoint.mechanism):
+    if checkpoint.is_dense and not is_training_free(checkpoint.mechanism):
         raise ValueError(f"{checkpoint.mechanism} has new weights, which must be fitted to text. Add --data.")
     if idle := [name for name in ("column", "split", *_FITTING) if getattr(arguments, name) is not None]:
         raise ValueError(f"--{idle[0].replace('_', '-')} takes effect only with --data.")

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..conversion import convert
 from ..conversion.config import converted_config
 from ..modeling.mechanisms import is_converted, saved_mechanism
+from ..utils.adapters import is_adapter
 from ..utils.devices import is_slow
 from ..utils.loading import config_of, load_tokenizer, load_whole
 from .options import config_fields
@@ -37,6 +38,9 @@ class Checkpoint:
         return load_tokenizer(self.tokenizer_name)
 
     def sparse_model(self) -> PreTrainedModel:
+        if self.is_dense and is_adapter(self.name) and getattr(self.config, "quantization_config", None):
+            # This adapter stays beside the weights, where `convert` would refuse it.
+            return load_whole(self.name, dtype=self.dtype, config=self.sparse_config()).to(self.device)
         if self.is_dense:
             return convert(self.name, self.mechanism, dtype=self.dtype, device=self.device, **self.fields)
         return load_whole(self.name, dtype=self.dtype, attn_implementation=self.mechanism).to(self.device)

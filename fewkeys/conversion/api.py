@@ -10,9 +10,10 @@ from ..configuration.base import is_count
 from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..integrations.hub.card import source_metadata
-from ..modeling.mechanisms import is_training_free, model_class_of, settings_of
+from ..modeling.mechanisms import is_converted, is_training_free, mechanism_of, model_class_of, settings_of
+from ..utils.adapters import has_adapter, is_adapter
 from ..utils.devices import checked_device, cpu_by_default, is_slow
-from ..utils.loading import config_of, load_whole, max_positions, tokenizer_for
+from ..utils.loading import cast_weights, config_of, load_whole, max_positions, tokenizer_for
 from .config import converted_config, dense_config
 from .fitting import FEWEST_PASSAGES, RECIPES, fit, n_held_out
 from .growing_memory import count_sharing_layers
@@ -38,7 +39,8 @@ def convert(
 ) -> PreTrainedModel:
     """A copy of `source` (a Hub id, a folder or a model) that attends by `mechanism`.
 
-    Llama-like models become one of our classes, and other families keep their own.
+    Llama-like models become one of our classes, and other families keep their own. An adapter's folder is merged into
+    its base.
 
     Further keywords are config fields. `dtype`, `device` and `tokenizer` default to the source's.
 
@@ -46,6 +48,13 @@ def convert(
     `conversion_report`, which prints as one line. `cache_saving` is the share of KV-sharing layers
     under growing_memory, 0.25 by default.
     """
+    if is_adapter(source) and is_converted(own := config_of(source)):
+        if mechanism != mechanism_of(own) or fields or any(x is not None for x in (data, length, steps, cache_saving)):
+            raise ValueError(
+                f"{source} was trained with {mechanism_of(own)}, and is merged with that attention as it is. Leave out "
+                "other mechanisms, settings and data."
+            )
+        return _merged(source, dtype, device)
     _check_options(mechanism, data, dtype, length, steps, cache_saving)
     chosen = None if device is None else checked_device(device)
     given: Any = source if isinstance(source, torch.nn.Module) else None
@@ -88,6 +97,20 @@ def convert(
             return fit(recipe, Job(teacher, build, tokens.cpu(), steps, n_sharing), wanted)
 
 
+def _merged(adapter: Any, dtype: torch.dtype | str | None, device: torch.device | str | None) -> PreTrainedModel:
+    _check_dtype(dtype)
+    place = checked_device("cpu" if device is None else device)
+    if has_adapter(model := load_whole(adapter)):
+        raise ValueError(f"{adapter} adapts quantised or ternary layers, which would round it away. Use it unmerged.")
+    wanted = model.dtype if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
+    return cast_weights(model, wanted).to(place)
+
+
+def _check_dtype(dtype: object) -> None:
+    if dtype not in (None, "auto") and str(dtype).removeprefix("torch.") not in _DTYPES:
+        raise ValueError(f"dtype must be None or one of {', '.join(_DTYPES)}, but is {dtype!r}.")
+
+
 def _check_options(
     mechanism: str, data: object, dtype: object, length: int | None, steps: int | None, cache_saving: float | None
 ) -> None:
@@ -101,8 +124,7 @@ def _check_options(
             f"{mechanism} has weights that must be fitted to text. Pass data (--data on the command line), or "
             'convert to "nsa" or "memory_sparse", which need none.'
         )
-    if dtype not in (None, "auto") and str(dtype).removeprefix("torch.") not in _DTYPES:
-        raise ValueError(f"dtype must be None or one of {', '.join(_DTYPES)}, but is {dtype!r}.")
+    _check_dtype(dtype)
     for name, value, minimum in ("length", length, 16), ("steps", steps, 0):
         if value is not None and data is None:
             raise ValueError(f"{name} is about fitting to data. Pass data, or leave {name} out.")

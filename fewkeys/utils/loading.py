@@ -21,12 +21,31 @@ from transformers import (
 )
 
 from ..integrations.hub.naming import tokenizer_place
+from .adapters import ADAPTER_CONFIG, LINKED_FROM, base_of, is_adapter, keep_attention, merged, with_adapter
 
 
 def config_of(source: Any) -> PreTrainedConfig:
+    """That of an adapter is its base's, and the attention that the adapter was trained with is part of it for good."""
     if isinstance(source, torch.nn.Module):
         return source.config
-    name = os.fspath(source)
+    if not is_adapter(source):
+        return _stored_config(os.fspath(source))
+    base = base_of(source)
+    try:
+        config, *_ = map(_stored_config, dict.fromkeys(base))
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Cannot open {base.weights}, the base of the adapter {source}. Put it back, or name its new place in "
+            f"{ADAPTER_CONFIG if base.config == base.weights else os.path.join(base.config, LINKED_FROM)}. ({error})"
+        ) from error
+    keep_attention(config)
+    if not getattr(config, "quantization_config", None):
+        config.dtype = torch.float32  # much of an update is smaller than the spacing of half-precision weights
+    config.name_or_path = os.fspath(source)
+    return config
+
+
+def _stored_config(name: str) -> PreTrainedConfig:
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise ValueError(f"{name} holds no config.json, so it is no model, or not a finished one.")
@@ -73,13 +92,29 @@ def _restore_rounded_buffers(model: PreTrainedModel, dtype: torch.dtype) -> None
 
 
 def load_whole(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    """`from_pretrained`, but weights that the checkpoint lacks are an error instead of random."""
+    """`from_pretrained`, but weights that the checkpoint lacks are an error instead of random.
+
+    An adapter's folder gives its base with the adapter merged in or, where that would change the logits, left in it.
+    """
+    if is_adapter(source):
+        model = merged(load_adapter(source, **options))
+        if "provenance" in vars(model):  # the base's name no longer opens as this model
+            model.provenance.record(os.fspath(source), None, None)
+        return model
     model, report = auto_class(config_of(source)).from_pretrained(
         source, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
     )
     if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
         raise ValueError(f"{source} lacks weights that its config calls for, such as {min(lacking)}.")
     return model
+
+
+def load_adapter(adapter: str | os.PathLike[str], is_trainable: bool = False, **options: Any) -> Any:
+    """The PeftModel in a folder. Further keywords are for its base's `from_pretrained`."""
+    base, options = base_of(adapter), {"config": config_of(adapter)} | options
+    if base.weights != base.config:
+        options["generation_config"] = GenerationConfig.from_pretrained(base.config)
+    return with_adapter(load_whole(base.weights, **options), adapter, is_trainable)
 
 
 def inherited_generation_config(source: PreTrainedModel, config: PreTrainedConfig) -> GenerationConfig:
@@ -92,6 +127,8 @@ def inherited_generation_config(source: PreTrainedModel, config: PreTrainedConfi
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
+    if is_adapter(name) and not os.path.isfile(os.path.join(name, "tokenizer_config.json")):
+        name = base_of(name).config
     lacking = (
         f"Found no usable tokenizer in {name}. Save one there, or name one with --tokenizer (tokenizer= in Python)."
     )

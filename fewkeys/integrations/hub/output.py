@@ -36,7 +36,7 @@ class Output:
         """`inputs` are what the job reads. Those that are folders stay untouched."""
         folder = self.folder.resolve()
         recover(folder)
-        self._check_no_model()
+        self.check_no_model()
         if self.contents() and not may_hold_files:
             raise ValueError(f"{self.folder} exists and is not empty. Choose a new folder.")
         for name in inputs:
@@ -84,7 +84,7 @@ class Output:
             if (edited := is_users_card(own)) or (new / CARD_NAME).exists():  # a user's own mechanism has no card
                 (new / CARD_NAME).write_bytes(own.read_bytes() if edited else card(None))
             files = [self.folder / file.name for file in new.iterdir() if file.is_file() and file.name != CARD_NAME]
-            self._check_no_model()  # another job may have finished here meanwhile
+            self.check_no_model()  # another job may have finished here meanwhile
         if not self.push_to_hub:
             return None
         with _explained(f"The model is saved in {self.folder}, but the push failed. Send it with `hf upload`."):
@@ -97,8 +97,8 @@ class Output:
                 private=self.hub_private_repo,
             ).commit_url
 
-    def _check_no_model(self) -> None:
-        if (self.folder / "config.json").exists():
+    def check_no_model(self) -> None:
+        if any((self.folder / name).exists() for name in ("config.json", "adapter_config.json")):
             raise ValueError(f"{self.folder} already holds a model. Choose a new folder.")
 
 
