@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -19,12 +20,14 @@ def lora_config(model: nn.Module, **options: Any) -> "LoraConfig":
     from peft import LoraConfig
 
     modules, parameters, in_full = set(), set(), set()
-    for path, module in model.named_modules():
+    named = dict(model.named_modules())
+    stack = "layers" if any(re.search(r"\blayers\.0$", path) for path in named) else r"\w+"  # GPT-2's is `h`
+    for path, module in named.items():
         if hasattr(module, "base_layer"):
             raise ValueError(
                 "This model already has an adapter. Call lora_config on the base model, before adding one."
             )
-        if not (in_layer := re.search(r"\blayers\.\d+\.(.+)", path)):
+        if not (in_layer := re.search(rf"\b{stack}\.\d+\.(.+)", path)):
             continue
         # By name: a checkpoint's copy of this code and the installed package may meet in one process.
         name, kind = in_layer[1], type(module).__name__
@@ -33,8 +36,12 @@ def lora_config(model: nn.Module, **options: Any) -> "LoraConfig":
         elif kind in ("TernaryLinear", "BottleneckedEnsembleAttention"):
             # Adapting a ternary layer's weight, not its output, puts the update before the rounding, so it merges.
             parameters |= {f"{name}.{own}" for own, weight in module.named_parameters() if weight.ndim > 1}
-        elif isinstance(module, nn.Linear):
+        elif name.endswith(".out_proj") and hasattr(named[path.rpartition(".")[0]], "A_log"):
+            continue  # Mamba's fused kernel reads this weight itself, and would pass over an adapter
+        elif isinstance(module, nn.Linear | Conv1D):
             modules.add(name)
+            if isinstance(module, Conv1D):
+                options.setdefault("fan_in_fan_out", True)
     modules -= {name.removesuffix(".weight") for name in parameters}  # a name may be ternary in only some layers
     targets = {"target_modules": modules, "target_parameters": parameters, "modules_to_save": in_full}
     for field, names in targets.items():
