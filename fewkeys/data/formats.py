@@ -78,12 +78,12 @@ def _documents(path: Path, columns: Columns, among_texts: bool) -> Iterator[str]
                     place = f"line {number} of {path}"
                     yield _record_document(_parse(line, place), columns, place)
         elif kind != ".json":
-            yield file.read()
+            yield columns.whole(file.read(), path)
         elif (text := file.read()).strip():
             if isinstance(content := _parse(text, path), list):
                 yield from (_record_document(x, columns, f"item {n} of {path}") for n, x in enumerate(content, 1))
             elif among_texts and not columns.any_in(_JSON_KEY.findall(text)):
-                yield text
+                yield columns.whole(text, path)
             else:
                 yield _record_document(content, columns, path)
 
@@ -113,5 +113,5 @@ def _parse(text: str, place: object) -> Any:
 
 def _record_document(record: object, columns: Columns, place: object) -> str:
     if isinstance(record, str):
-        return record
+        return columns.whole(record, place)
     return columns.record_document(record if isinstance(record, dict) else {}, place)

@@ -20,7 +20,7 @@ from .tokens import encode, opening, pieces
 # A row is a piece of a document, and whether it is the first.
 _SCHEMA = pyarrow.schema({"tokens": pyarrow.list_(pyarrow.int32()), "opens": pyarrow.bool_()})
 _PIECES_AT_ONCE = 32
-_IGNORED = -100  # the label that torch's cross-entropy skips
+IGNORED = -100  # the label that torch's cross-entropy skips
 
 
 class PackedRows(torch.utils.data.Dataset):
@@ -64,7 +64,7 @@ class PackedRows(torch.utils.data.Dataset):
         positions = index - np.maximum.accumulate(np.where(opens[:-1], index, 0))
         live, input_ids = index < len(tokens), np.pad(tokens, (0, self.length - len(tokens)))
         # Trainer divides by its count of labels, so those that nothing predicts are struck out here.
-        labels = np.where(live & (positions > 0), input_ids, _IGNORED)
+        labels = np.where(live & (positions > 0), input_ids, IGNORED)
         row_of = {"input_ids": input_ids, "position_ids": positions, "attention_mask": live, "labels": labels}
         return {name: torch.tensor(values, dtype=torch.int64) for name, values in row_of.items()}
 

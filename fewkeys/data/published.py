@@ -52,7 +52,7 @@ def only_text(dataset: Dataset, column: ColumnChoice, place: str) -> Dataset:
         return text_dataset(columns.record_document(row, place) for row in dataset)
     names = _text_columns(dataset.features, columns, place)
     dataset = dataset.with_format(None).select_columns(list(set(names)))
-    if len(names) > 1 or dataset.features[names[0]].dtype not in ("string", "large_string"):
+    if len(names) > 1 or not columns.holds_text or dataset.features[names[0]].dtype not in ("string", "large_string"):
         return text_dataset(columns.document(cells, place) for cells in _rows(dataset, names))
     if names != [TEXT]:
         dataset = dataset.rename_column(names[0], TEXT)
@@ -77,7 +77,7 @@ def _rows(dataset: Dataset, names: list[str]) -> Iterator[tuple]:
 def _text_columns(features: datasets.Features, columns: Columns, place: str) -> list[str]:
     header = list(features)
     names = [header[n] for n in columns.positions(header, place)]
-    for name in names:
+    for name in names * columns.holds_text:
         if not isinstance(features[name], Value) or not any(x in features[name].dtype for x in _TEXT_TYPES):
             raise not_text(name, features[name], place)
     return names
