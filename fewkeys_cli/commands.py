@@ -91,8 +91,11 @@ def train(parser: argparse.ArgumentParser, mechanisms: Collection[str]) -> None:
     )
     add_output_arguments(parser)
     add_data_arguments(parser)
-    parser.add_argument("--prompt-column", metavar="NAME", help="with the loss on the completions; default: prompt")
+    parser.add_argument(
+        "--prompt-column", action="append", metavar="NAME", help="gets no loss; may be repeated; default: prompt"
+    )
     parser.add_argument("--completion-column", metavar="NAME", help="default: completion")
+    parser.add_argument("--chat", action="store_true", help="put prompts and completions in the chat template")
     parser.add_argument(
         "--skip-bad-examples", action="store_true", help="leave out those that are too long or have no answer"
     )

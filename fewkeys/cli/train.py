@@ -12,7 +12,7 @@ from .messages import note, say_saved
 from .options import hub_options
 
 _PASSED_ON = ("data", "tokenizer", "column", "split", "eval_data", "eval_split", "held_out", "length", "dtype")
-_IF_GIVEN = ("prompt_column", "completion_column", "skip_bad_examples")
+_IF_GIVEN = ("prompt_column", "completion_column", "chat", "skip_bad_examples")
 
 
 def add_trainer_arguments(parser: argparse.ArgumentParser) -> None:

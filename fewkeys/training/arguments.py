@@ -11,12 +11,14 @@ from transformers.integrations import get_available_reporting_integrations
 
 from ..configuration.stock import is_stock
 
-_BATCH_TOKENS = 4096  # on each device
+_BATCH_TOKENS, _BATCH_EXAMPLES = 4096, 8  # on each device
+_LORA_RATE = 2e-4
 
 
 def training_arguments(
-    folder: Path, config: PreTrainedConfig, length: int, is_new: bool, evaluates: bool, options: dict[str, Any]
+    folder: Path, config: PreTrainedConfig, length: int, trains: str, evaluates: bool, options: dict[str, Any]
 ) -> TrainingArguments:
+    """`trains` is "new", "pretrained" or "adapter"."""
     use_cpu = options.get("use_cpu", not torch.accelerator.is_available())
     has_bf16 = not use_cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     rate = min(3e-3, 0.6 / config.get_text_config().hidden_size)  # Adam's stable rate falls with the width
@@ -24,7 +26,7 @@ def training_arguments(
     defaults = {
         "use_cpu": use_cpu,
         "bf16": has_bf16 and not options.get("fp16") and os.getenv("ACCELERATE_MIXED_PRECISION", "no") == "no",
-        "learning_rate": rate if is_new else rate / 20,
+        "learning_rate": {"new": rate, "pretrained": rate / 20, "adapter": _LORA_RATE}[trains],
         "lr_scheduler_type": "cosine",
         "warmup_steps": 0.05,
         "adam_beta2": 0.95,
@@ -49,6 +51,13 @@ def training_arguments(
     _check(arguments, evaluates, options)
     _refuse_unused(arguments, options)
     return arguments
+
+
+def batch_examples(arguments: TrainingArguments, mean_length: int, options: dict[str, Any]) -> None:
+    """Sets the default batch sizes for rows that are examples, of which a small dataset would fill few whole rows."""
+    size = options.get("per_device_train_batch_size", min(max(1, _BATCH_TOKENS // mean_length), _BATCH_EXAMPLES))
+    arguments.per_device_train_batch_size = size
+    arguments.per_device_eval_batch_size = options.get("per_device_eval_batch_size", size)
 
 
 def keeps_checkpoints(options: dict[str, Any]) -> bool:

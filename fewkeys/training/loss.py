@@ -24,7 +24,7 @@ def summed_losses(
     label_smoothing: float = 0.0,
     teacher: PreTrainedModel | None = None,
     teacher_weight: float = 0.0,
-    teacher_autocast: Callable[[], AbstractContextManager[object]] = nullcontext,
+    autocast: Callable[[], AbstractContextManager[object]] = nullcontext,
     wrapper: Callable[..., Any] | None = None,
     is_sharded: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -37,16 +37,17 @@ def summed_losses(
     student = deferred_logits(model, batch, wrapper, is_sharded)
     columns = [student.hidden[is_target.to(student.hidden.device)], targets[is_target]]
     if teacher is not None:
-        with torch.no_grad(), teacher_autocast():
+        with torch.no_grad(), autocast():
             taught = _teacher_logits(teacher, batch["input_ids"], batch.get("position_ids"))
         columns.append(taught.hidden[is_target.to(taught.hidden.device)])
 
     def chunk_loss(rows: Tensor, labels: Tensor, teacher_rows: Tensor | None = None) -> Tensor:
-        logits = student.logits(rows)
+        with autocast():  # which accelerate has put only around the outermost module
+            logits = student.logits(rows)
         loss = cross_entropy(logits, labels, label_smoothing).sum()
         if teacher_rows is None:
             return loss
-        with torch.no_grad(), teacher_autocast():
+        with torch.no_grad(), autocast():
             teacher_logits = taught.logits(teacher_rows).to(logits.device)
         return (1 - teacher_weight) * loss + teacher_weight * distillation_loss(logits, teacher_logits)
 

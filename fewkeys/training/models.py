@@ -9,13 +9,32 @@ from typing import Any, TypeAlias
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..configuration.stock import is_stock
+from ..configuration.stock import is_stock, mark_converted
 from ..conversion import convert
 from ..conversion.config import converted_config
 from ..conversion.families import LLAMA_LIKE
 from ..data.tokens import check_vocabulary
-from ..modeling.mechanisms import MECHANISMS, is_converted, is_training_free, mechanism_of, saved_mechanism, settings_of
-from ..utils.loading import auto_class, cast_weights, config_of, inherited_generation_config, load_tokenizer, load_whole
+from ..integrations.hub.card import source_metadata
+from ..modeling.mechanisms import (
+    MECHANISMS,
+    is_converted,
+    is_training_free,
+    mechanism_of,
+    own_budget,
+    saved_mechanism,
+    set_budget,
+    settings_of,
+)
+from ..utils.adapters import base_of, has_adapter, is_adapter
+from ..utils.loading import (
+    auto_class,
+    cast_weights,
+    config_of,
+    inherited_generation_config,
+    load_adapter,
+    load_tokenizer,
+    load_whole,
+)
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
@@ -29,8 +48,11 @@ class InitialModel:
         mechanism: str | None,
         fields: Mapping[str, Any],
         tokenizer: PreTrainedTokenizerBase,
+        is_frozen: bool = False,
     ) -> None:
-        self.source, self.fields, self.tokenizer = source, dict(fields), tokenizer
+        if isinstance(source, torch.nn.Module) and has_adapter(source):
+            raise ValueError("This model has an adapter. Pass the adapter's folder, or the base model with lora=True.")
+        self.source, self.fields, self.tokenizer, self.is_frozen = source, dict(fields), tokenizer, is_frozen
         given = None if source is None else config_of(source)
         self.is_dense = given is not None and not is_converted(given)
         self.mechanism = mechanism or ("" if given is None else mechanism_of(given) or saved_mechanism(given) or "nsa")
@@ -38,26 +60,67 @@ class InitialModel:
             raise ValueError(f"Choose the attention with --attention: {', '.join(MECHANISMS)}.")
         self.is_fitted = self.is_dense and not is_training_free(self.mechanism)
         self.config = self._config(given)
+        budget = getattr(MECHANISMS[self.mechanism].config_class, "budget_fields", ())
+        # An adapter on the stored weights, in their own architecture, needs no copy of them.
+        self.is_as_stored = is_frozen and isinstance(source, str | os.PathLike) and not self.is_fitted
+        self.is_as_stored &= self.fields.keys() <= {*budget, "attention_backend", "card_metadata"}
+        if self.is_as_stored and self.is_dense:
+            self.config = self._stock_config(given)
         if source is None:  # a pretrained model's own tokenizer may have more, as Gemma 3's has for images
             check_vocabulary(len(tokenizer) - 1, self.config)
 
-    def build(self, texts: Any, length: int | None, device: torch.device) -> PreTrainedModel:
-        """In float32: most steps are smaller than the spacing of half-precision weights, and would be lost."""
-        if self.source is None:
+    def dtype(self, computes_in_bfloat16: bool) -> torch.dtype:
+        """float32: most steps are smaller than the spacing of half-precision weights, and would be lost.
+
+        Frozen weights take no steps, so they stay in bfloat16 if they are stored and multiplied in it.
+        """
+        source: Any = base_of(self.source).config if is_adapter(self.source) else self.source  # type: ignore[arg-type]
+        if self.is_frozen and getattr(source, "is_quantized", False):
+            return source.dtype
+        is_changed = self.is_fitted or (is_adapter(self.source) and not self.is_as_stored)
+        if is_changed or not (self.is_frozen and computes_in_bfloat16):
+            return torch.float32
+        stored = source.dtype if isinstance(source, torch.nn.Module) else config_of(source).dtype
+        return torch.bfloat16 if stored == torch.bfloat16 else torch.float32
+
+    def build(self, texts: Any, length: int | None, device: torch.device, dtype: torch.dtype) -> Any:
+        """A PeftModel where an adapter is to be trained further."""
+        source: Any = self.source
+        if source is None:
             return MECHANISMS[self.mechanism](self.config).float()
+        if self.is_as_stored and is_adapter(source):
+            return load_adapter(source, is_trainable=True, config=self.config, dtype=dtype)
+        if self.is_as_stored:
+            return load_whole(source, config=self.config, dtype=dtype)
         if self.is_fitted:
             fitting = {"data": texts, "tokenizer": self.tokenizer, "length": length, "device": device}
-            return convert(self.source, self.mechanism, dtype="float32", **fitting, **self.fields)
+            return convert(source, self.mechanism, dtype=dtype, **fitting, **self.fields)
         if self.is_dense:
-            return convert(self.source, self.mechanism, dtype="float32", **self.fields)
-        model: Any = (
-            self.source if isinstance(self.source, torch.nn.Module) else load_whole(self.source, dtype="float32")
-        )
+            return convert(source, self.mechanism, dtype=dtype, **self.fields)
+        model: Any = source if isinstance(source, torch.nn.Module) else load_whole(source, dtype=dtype)
+        if has_adapter(model):
+            raise ValueError(f"{source} cannot be merged into its base. Train it further with --lora and no --set.")
         if is_stock(model.config):
             model.config.fewkeys = self.config.fewkeys
         elif self.fields:
             return self._with_new_settings(model)
-        return cast_weights(model, torch.float32)
+        return cast_weights(model, dtype)
+
+    def resumed(self, checkpoint: os.PathLike[str], dtype: torch.dtype) -> Any:
+        if is_adapter(checkpoint) != self.is_frozen:
+            raise ValueError(f"{checkpoint} was trained {'without' if self.is_frozen else 'with'} --lora. Do the same.")
+        model = load_adapter(checkpoint, True, dtype=dtype) if self.is_frozen else load_whole(checkpoint, dtype=dtype)
+        backend = {"attention_backend": settings_of(self.config).attention_backend}  # which no checkpoint holds
+        model.config.fewkeys = (model.config.fewkeys or {}) | backend
+        return model
+
+    def _stock_config(self, given: Any) -> PreTrainedConfig:
+        config, fields = copy.deepcopy(given), dict(self.fields)
+        name = base_of(given.name_or_path).config if is_adapter(self.source) else given.name_or_path
+        config.card_metadata = source_metadata(name) | (fields.pop("card_metadata", None) or {})
+        set_budget(config, own_budget(self.mechanism, given) | fields)
+        mark_converted(config, self.mechanism)
+        return config
 
     def _config(self, given: Any) -> PreTrainedConfig:
         config_class = MECHANISMS[self.mechanism].config_class

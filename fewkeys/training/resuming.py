@@ -9,6 +9,9 @@ from typing import Any
 
 from transformers import TrainingArguments
 
+from ..integrations.hub.adapter import BASE_FOLDER
+from ..utils.adapters import ADAPTER_CONFIG
+
 RECORD = "fewkeys_run.json"
 STATE = "trainer_state.json"
 # With another of these, Trainer would skip the wrong rows, or quietly keep the checkpoint's value.
@@ -42,7 +45,7 @@ def _is_whole(checkpoint: Path) -> bool:
     return (
         len(random_states) >= _read(checkpoint.parent).get("world_size", 1)
         and all(map(zipfile.is_zipfile, [*random_states, *checkpoint.glob("*.pt")]))
-        and (checkpoint / "config.json").is_file()
+        and any((checkpoint / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
     )
 
 
@@ -77,6 +80,7 @@ def remove_partial_files(folder: Path, step: int) -> None:
         shutil.rmtree(latest, ignore_errors=True)
     (folder / STATE).unlink(missing_ok=True)
     if not checkpoints(folder):
+        shutil.rmtree(folder / BASE_FOLDER, ignore_errors=True)
         (folder / RECORD).unlink(missing_ok=True)
 
 

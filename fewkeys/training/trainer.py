@@ -40,6 +40,7 @@ class LanguageModelTrainer(Trainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.teacher, self.teacher_weight = teacher, teacher_weight
+        self.is_adapted = hasattr(self.model, "get_base_model")
         # Trainer then counts the targets of a whole step, and leaves label smoothing to our loss.
         self.model_accepts_loss_kwargs, self.label_smoother = True, None
         if self.pop_callback(PrinterCallback):
@@ -47,7 +48,7 @@ class LanguageModelTrainer(Trainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
-        memory = {weight: None for name, weight in self.model.named_parameters() if ".memory_" in name}
+        memory = {x: None for name, x in self.model.named_parameters() if ".memory_" in name and x.requires_grad}
         if is_new and memory and getattr(self.model.config, "memory_bias_init", 0) < 0:
             for group in optimizer.param_groups:
                 group["params"] = [weight for weight in group["params"] if weight not in memory]
@@ -58,22 +59,22 @@ class LanguageModelTrainer(Trainer):
         return optimizer
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        wrapping = {"wrapper": model, "is_sharded": self._is_sharded}
+        wrapping = {"wrapper": model, "is_sharded": self._is_sharded, "autocast": self.accelerator.autocast}
+        causal_lm = self.model.get_base_model() if self.is_adapted else self.model
         if not model.training:
             # Trainer weights batches by their rows. With this divisor, that gives the mean over tokens.
-            n_targets = len(inputs["labels"]) * self._targets_per_held_out_row
-            loss = summed_losses(self.model, inputs, **wrapping)[0] / n_targets
+            n_targets = self.data_collator.n_rows(inputs) * self._targets_per_held_out_row
+            loss = summed_losses(causal_lm, inputs, **wrapping)[0] / n_targets
             return (loss, {}) if return_outputs else loss
 
         # Called in the model's place, so that Trainer scales the loss for accumulation and processes.
         def mean_loss(num_items_in_batch: torch.Tensor, **batch: Any) -> dict[str, torch.Tensor]:
             loss, aux_loss = summed_losses(
-                self.model,
+                causal_lm,
                 batch,
                 label_smoothing=self.args.label_smoothing_factor,
                 teacher=self.teacher,
                 teacher_weight=self.teacher_weight,
-                teacher_autocast=self.accelerator.autocast,
                 **wrapping,
             )
             return {"loss": (loss + aux_loss) / num_items_in_batch.to(loss.device).clamp(min=1)}
@@ -95,8 +96,8 @@ class LanguageModelTrainer(Trainer):
     def _targets_per_held_out_row(self) -> float:
         return statistics.fmean(int((row["labels"] != IGNORED).sum()) for row in self.eval_dataset)
 
-    def train_to_end(self, checkpoint: Path | None, length: int) -> None:
-        """Says what the run will do, and takes the steps that `checkpoint` has left. `length` is a row's."""
+    def train_to_end(self, checkpoint: Path | None, rows: str) -> None:
+        """Says what the run will do, and takes the steps that `checkpoint` has left. `rows` describes the data."""
         arguments, model = self.args, self.model
         steps_per_epoch = math.ceil(len(self.get_train_dataloader()) / arguments.gradient_accumulation_steps)
         if not steps_per_epoch:
@@ -110,8 +111,9 @@ class LanguageModelTrainer(Trainer):
             arguments.warmup_steps = 0
         if arguments.should_save:
             print(
-                f"Training {mechanism_of(model.config)} with {model.num_parameters():,} parameters on "
-                f"{arguments.device}: {n_steps:,} steps over {len(self.train_dataset):,} rows of {length:,} tokens, "
+                f"Training {'an adapter for ' * self.is_adapted}{mechanism_of(model.config)} with "
+                f"{model.num_parameters(only_trainable=self.is_adapted):,} parameters on {arguments.device}: "
+                f"{n_steps:,} steps over {rows}, "
                 f"at a learning rate of {arguments.learning_rate:.2g}."
                 + (f" Resuming from {checkpoint}." if checkpoint else ""),
                 file=sys.stderr,
@@ -124,7 +126,10 @@ class LanguageModelTrainer(Trainer):
         # Trainer's own loading passes over weights that a family stores under other names, as it does experts.
         is_left_to_us = self.state is state or (is_stock(model.config) and not self._is_sharded)
         if arguments.load_best_model_at_end and self.state.best_model_checkpoint and is_left_to_us:
-            model.load_state_dict(load_whole(self.state.best_model_checkpoint).state_dict())
+            if self.is_adapted:
+                model.load_adapter(self.state.best_model_checkpoint, model.active_adapter)
+            else:
+                model.load_state_dict(load_whole(self.state.best_model_checkpoint).state_dict())
 
     def logged_eval_loss(self, step: int) -> float | None:
         return next((x["eval_loss"] for x in self.state.log_history if "eval_loss" in x and x["step"] == step), None)
