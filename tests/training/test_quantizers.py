@@ -2,12 +2,26 @@
 
 import pytest
 import torch
+from peft import get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, QuantoConfig, TorchAoConfig
 
 import fewkeys
+from fewkeys.modeling.mechanisms import mechanism_of
+from fewkeys.utils.loading import load_whole
 from tests.contract.harness import logits_of, random_tokens
-from tests.stock.families import tiny_model
-from tests.training.common import MECHANISMS, SINGLE, each_mechanism, model_of
+from tests.data.conftest import own_cache  # noqa: F401
+from tests.stock.families import BUDGETS, tiny_model
+from tests.training.common import (
+    MECHANISMS,
+    SINGLE,
+    assert_same_gradients,
+    each_mechanism,
+    first_step,
+    logged,
+    model_of,
+    trainer_of,
+)
+from tests.training.test_finetuning import USUAL, answer_loss
 
 TOKENS = random_tokens(SINGLE, rows=2)
 LEFT_ALONE = {
@@ -102,3 +116,51 @@ def test_a_quantised_source_converts_and_reopens(quantized, tmp_path):
     model.save_pretrained(tmp_path / "sparse")
     for same in model, AutoModelForCausalLM.from_pretrained(tmp_path / "sparse", device_map="cpu"):
         SINGLE.assert_close(logits_of(same, TOKENS), logits_of(source, TOKENS))
+
+
+WIDE = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 97}  # bitsandbytes' CPU kernel takes these sizes
+QLORA = {name: (name, None) for name in MECHANISMS} | {f"stock-{name}": (None, name) for name in BUDGETS}
+
+
+def in_four_bits(folder, ours, stock):
+    if ours:
+        model_of(MECHANISMS[ours].but(**WIDE, head_dim=32), torch.float32).save_pretrained(folder)
+    else:
+        tiny_model("llama", **WIDE, head_dim=16, num_hidden_layers=2).save_pretrained(folder)
+    options = {"attn_implementation": stock, "fewkeys": BUDGETS[stock]} if stock else {}
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu", **options)
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize(("ours", "stock"), QLORA.values(), ids=QLORA)
+def test_qlora_has_the_gradients_of_lora_on_the_dequantised_weights(ours, stock, tmp_path):
+    steps = []
+    for is_quantized in True, False:
+        model = in_four_bits(tmp_path / "model", ours, stock)
+        model = prepare_model_for_kbit_training(model) if is_quantized else model.dequantize()
+        torch.manual_seed(0)
+        model = get_peft_model(model, fewkeys.lora_config(model, r=2, init_lora_weights=False))
+        assert (type(model.base_model.model.model.layers[0].mlp.up_proj).__name__ == "Linear4bit") == is_quantized
+        steps.append(first_step(trainer := trainer_of(model, tmp_path, max_steps=3)))
+        assert logged(trainer, "loss")[-1] < logged(trainer, "loss")[0]
+    assert steps[0][0] == pytest.approx(steps[1][0], rel=1e-4)
+    assert_same_gradients(steps[0][1], steps[1][1], tolerance=1e-3)  # in float32
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("is_saved", [False, True], ids=["object", "folder"])
+@pytest.mark.parametrize(("ours", "stock"), QLORA.values(), ids=QLORA)
+def test_train_adapts_a_quantised_model(ours, stock, is_saved, tmp_path):
+    source = in_four_bits(tmp_path / "model", ours, stock)
+    if is_saved:
+        source.save_pretrained(source := tmp_path / "quantised")
+    trained = fewkeys.train(source, tmp_path / "out", lora=True, **USUAL | {"max_steps": 2, "learning_rate": 1e-3})
+    assert trained.loss_after < trained.loss_before
+    assert type(trained.model.get_base_model().model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
+    reopened = load_whole(tmp_path / "out")
+    assert mechanism_of(reopened.config) == (ours or stock)
+    if is_saved:
+        assert answer_loss(reopened) == pytest.approx(trained.loss_after, rel=1e-3)
+        with pytest.raises(ValueError, match="Use it unmerged"):
+            fewkeys.convert(tmp_path / "out", ours or stock)
