@@ -25,7 +25,10 @@ from .prefill import Prefill
 from .recurrent import RecurrentLayer, recurrent_layers
 from .storage import Bounds, select_rows
 
-_BACKBONE_FIELDS = ("mechanism", "vocab_size", "hidden_size", "num_hidden_layers", "num_key_value_heads", "head_dim")
+_BACKBONE_FIELDS = (
+    *("mechanism", "vocab_size", "hidden_size", "num_hidden_layers", "num_key_value_heads", "head_dim"),
+    "cache_dtype",
+)
 _MOST_SNAPSHOTS = 4
 _LONG_PROMPT = 1024  # tokens, beside which reading every weight once more is not noticed
 
@@ -138,6 +141,8 @@ class FewKeysCache(Cache):
         self.check_batch(len(mask))
         layout = self.metadata.advance(mask, ids, positions, starts)
         self.mid_forward = True
+        if ids.shape[1] > 1:  # a document may have begun
+            self.prefill.every_row_is_long = False
         return layout
 
     def end(self) -> None:
@@ -291,7 +296,7 @@ class FewKeysCache(Cache):
                 else "This crop needs keys that a window has forgotten. Call cache.activate_past_recording() before "
                 "adding the tokens that you may want to drop."
             )
-        then = self.metadata.bounds_after(columns)
+        then, self.prefill.every_row_is_long = self.metadata.bounds_after(columns), False
         with self._in_place():
             for layer in self.attention_layers:
                 if layer.tensors:
@@ -369,6 +374,7 @@ class FewKeysCache(Cache):
         cache = cls(base.config, max_cache_len)
         tensors, header, version = read_cache_file(Path(path))
         saved, current = Fingerprint(**header["model"]), fingerprint(base, cache.config)
+        saved.settings.setdefault("cache_dtype", None)  # before format 3
         if version == 1:
             precision = header["precision"].split()  # "torch.float32", perhaps with "under torch.bfloat16 autocast"
             saved.settings["autocast"] = len(precision) > 1 and precision[2]

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .fingerprint import checksum
 
-FORMAT_VERSION = 2  # 2 added the tokens, snapshots, the file's checksum and checksums of whole weights
+# 2 added the tokens, snapshots, the file's checksum and checksums of whole weights. 3 added int8 keys and values.
+FORMAT_VERSION = 3
 _VERSION_KEY = "fewkeys_cache_format"
 _AGAIN = "Read the prompt again, and call cache.save."
 

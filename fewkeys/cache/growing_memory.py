@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..configuration.growing_memory import GrowingMemoryConfig
 from ..ops.layout import Layout
+from ..ops.quantization import dequantize, quantize
 from ..ops.rows import take
 from ..ops.types import accumulation_dtype
 from .base import FewKeysCache
@@ -37,11 +38,14 @@ class GrowingMemoryLayer(CacheLayer):
 
     def running_mean(self, v: Tensor, layout: Layout) -> Tensor:
         """At each token, the mean of its document's values so far: (B, Hkv, T, D)."""
+        dtype = v.dtype
+        if self.quantizes:  # a crop takes the stored values off the sum
+            v = dequantize(quantize(v), torch.float32)
         exact = torch.float32 if v.is_mps else torch.float64
         cached = self.value_sum.value
         past = v.new_zeros(*v.shape[:2], 1, v.shape[3], dtype=exact) if cached is None else cached.mT
         if layout.plain:
-            sums, total = _running_sums(v, past, accumulation_dtype(v.dtype))
+            sums, total = _running_sums(v, past, accumulation_dtype(dtype))
         else:
             # Documents are told apart by subtracting sums, and float64 keeps one from showing in the next.
             sums, _ = _running_sums(v.where(layout.live[:, None, :, None], 0), past, exact)
@@ -50,7 +54,7 @@ class GrowingMemoryLayer(CacheLayer):
             sums = sums - take(torch.cat([torch.zeros_like(past), past, sums[:, :, :-1]], 2), opened_at[:, None])
             total = sums[:, :, -1:]
         self.value_sum.set(total.mT)
-        return (sums / (layout.index + 1)[:, None, :, None]).to(v.dtype)
+        return (sums / (layout.index + 1)[:, None, :, None]).to(dtype)
 
     def crop(self, now: Bounds, then: Bounds) -> None:
         super().crop(now, then)
@@ -66,7 +70,9 @@ class GrowingMemoryLayer(CacheLayer):
         first, stop = torch.where(same, then.stop, then.start), torch.where(same, now.stop, then.stop)
         counted = (slots >= first) & (slots < stop)
         used = counted.any(0)
-        part = (values[:, :, used].to(total.dtype) * counted[:, None, used, None]).sum(2)[..., None]
+        part = (dequantize(values[:, :, used], torch.float32).to(total.dtype) * counted[:, None, used, None]).sum(2)[
+            ..., None
+        ]
         self.value_sum.set(torch.where(same[..., None, None], total - part, part))
 
 

@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
+from ..ops.key_codes import BLOCK, forget_after, no_codes
 from ..ops.layout import Layout
+from ..ops.modes import RaiseInBackward
+from ..ops.quantization import dequantize, is_quantized, quantize
 from .storage import Bounds, Buffer, State, Store
 from .window import Keys, Window
+
+_NO_GRADIENT = 'No gradient passes through a cache with cache_dtype="int8". Call the model with use_cache=False.'
 
 
 class CacheLayer(Store):
@@ -23,6 +28,9 @@ class CacheLayer(Store):
     def __init__(self, config: FewKeysConfig, layer_idx: int, capacity: int | None = None, kept: bool = True) -> None:
         super().__init__(capacity, kept)
         self.key_buffer, self.value_buffer = self.add_buffer("keys"), self.add_buffer("values")
+        self.code_buffer = self.add_buffer("key_codes", BLOCK)
+        self.code_buffer.is_saved = False  # the next step codes the keys again
+        self.quantizes = kept and config.cache_dtype == "int8"
         self.window: Window | None = None
         if window := config.dense_window(layer_idx):
             self.window = Window(self, window)
@@ -47,11 +55,35 @@ class CacheLayer(Store):
 
     def update(self, k: Tensor, v: Tensor, layout: Layout, ordered: bool = False) -> Keys:
         """Stores the new keys and values (B, Hkv, T, D), in the window if there is one, and returns all to be read."""
-        return self.extend(k, v, layout) if self.window is None else self.window.extend(k, v, layout, ordered)
+        if self.window is None:
+            return self.extend(k, v, layout)
+        return self._readable(self.window.extend(*self._stored(k, v), layout, ordered), k, v)
 
     def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
         """Like `update`, for heads that keep every key."""
-        return Keys(self.key_buffer.append(k, layout), self.value_buffer.append(v, layout), layout)
+        keys, values = self._stored(k, v)
+        seen = Keys(self.key_buffer.append(keys, layout), self.value_buffer.append(values, layout), layout)
+        return self._readable(seen, k, v)
+
+    def key_codes(self, k: Tensor, wanted: bool) -> Tensor:
+        """Room for a 4-bit copy of k (B, Hkv, N, D), unless that is quantised already. See ops/key_codes.py."""
+        room, length = self.code_buffer.value, (self.capacity or k.shape[2]) // BLOCK
+        if room is not None and (room.shape[2] > length or torch.compiler.is_compiling()):
+            return room
+        if not wanted or is_quantized(k) or torch.compiler.is_compiling():
+            return no_codes(k)
+        return self.code_buffer.reserve(no_codes(k), length)
+
+    def _stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = quantize(torch.stack([k, v])).unbind() if self.quantizes else (k, v)
+        return keys, values
+
+    def _readable(self, seen: Keys, k: Tensor, v: Tensor) -> Keys:
+        """Under autograd, quantised keys are widened so that a backward can raise, and not miss their gradients."""
+        if not (self.quantizes and (k.requires_grad or v.requires_grad)):
+            return seen
+        keys, values = (RaiseInBackward.apply(_NO_GRADIENT, dequantize(x, v.dtype), k, v) for x in seen[:2])
+        return seen._replace(keys=keys, values=values)
 
     def expect(self, n_slots: int) -> None:
         for name, part in self.parts.items():
@@ -62,6 +94,8 @@ class CacheLayer(Store):
         """Goes back to `then`. Entries by slot need nothing: no span reaches them until they are written again."""
         if self.window is not None:
             self.window.crop(then)
+        if self.code_buffer.value is not None:
+            forget_after(self.code_buffer.writable(), then.stop)
 
     def snapshot(self) -> dict[str, Tensor]:
         """Copies of what later tokens overwrite."""

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..configuration.nsa import NSAConfig
 from ..ops.layout import Layout
+from ..ops.quantization import dequantize, quantize
 from ..ops.rows import take
 from .base import FewKeysCache
 from .layer import CacheLayer
@@ -20,20 +21,33 @@ class NSALayer(CacheLayer):
 
 
 def block_means(
-    buffer: Buffer, source: Tensor, layout: Layout, then: Callable[[Tensor], Tensor] | None = None
+    cache: CacheLayer,
+    buffer: Buffer,
+    source: Tensor,
+    layout: Layout,
+    dtype: torch.dtype,
+    then: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`then` of the mean of every block of `source` (B, Hkv, N, D). Only blocks with new tokens are computed.
 
     A block has `buffer.unit` slots. An unfinished block's entry is meaningless, and no span reaches it.
     """
-    size, n_slots, then = buffer.unit, layout.n_slots, then or (lambda means: means)
+    size, n_slots = buffer.unit, layout.n_slots
     n_blocks = -(-n_slots // size)
+
+    def summaries(blocks: Tensor, n_unfinished: int = 0) -> Tensor:
+        means = dequantize(blocks, dtype).unflatten(2, (blocks.shape[2] // size, size)).mean(3)
+        means = F.pad(means, (0, 0, 0, n_unfinished)) if n_unfinished else means
+        means = then(means) if then else means
+        return quantize(means) if cache.quantizes else means
+
     if layout.fresh or not buffer.kept:
-        n_whole = n_slots // size
-        means = source[:, :, : n_whole * size].unflatten(2, (n_whole, size)).mean(3)
-        return buffer.write_from(0, then(F.pad(means, (0, 0, 0, n_blocks - n_whole))))
-    if layout.plain and layout.n_new <= n_slots % size:  # no block was finished
-        return buffer.reserve(source, n_blocks)[:, :, :n_blocks]
+        return buffer.write_from(0, summaries(source[:, :, : n_slots // size * size], n_blocks - n_slots // size))
+    if layout.plain:
+        first, n_whole = (n_slots - layout.n_new) // size, n_slots // size
+        if n_whole > first:
+            buffer.write_from(first, summaries(source[:, :, first * size : n_whole * size]))
+        return buffer.reserve(buffer.tensor, n_blocks)[:, :, :n_blocks]
 
     def touched() -> tuple[Tensor, Tensor, Tensor]:
         n_touched = 1 if layout.live.shape[1] == 1 else layout.n_new // size + 2
@@ -42,7 +56,7 @@ def block_means(
         return blocks, blocks < n_blocks, slots.flatten(1)[:, None]
 
     blocks, exists, slots = layout.once(("touched blocks", size), touched)
-    return buffer.write(then(take(source, slots).unflatten(2, (-1, size)).mean(3)), blocks, exists, n_blocks)
+    return buffer.write(summaries(take(source, slots)), blocks, exists, n_blocks)
 
 
 class NSACache(FewKeysCache):

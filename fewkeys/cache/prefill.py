@@ -1,4 +1,4 @@
-"""What the forwards that read one prompt under `strict_budget=False` have in common."""
+"""What the forwards of one call of `generate` under `strict_budget=False` have in common."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,17 +9,29 @@ from torch import Tensor
 
 class Prefill:
     def __init__(self) -> None:
-        self.n_following: Sequence[int] = (0,)  # by row, or for all: the open document's tokens in later forwards
-        self.with_draft = False  # the forward holds the prompt's last token, and then a draft
+        # While a prompt is read, by row or for all: the open document's tokens in later forwards.
+        self.n_following: Sequence[int] | None = None
+        self.n_before_draft: int | None = None  # in assisted decoding, the next forward's columns that are prompt
+        self.every_row_is_long = False  # its open document is known to be past STRICT_UP_TO
         self._counts: dict[torch.device, Tensor] = {}  # of keys and queries; adding to them waits for no device
 
     @contextmanager
-    def followed_by(self, n_tokens: Sequence[int] = (0,), draft: bool = False) -> Iterator[None]:
-        self.n_following, self.with_draft = n_tokens, draft
+    def followed_by(self, n_tokens: Sequence[int] | None = None, n_before_draft: int | None = None) -> Iterator[None]:
+        self.n_following, self.n_before_draft = n_tokens, n_before_draft
         try:
             yield
         finally:
-            self.n_following, self.with_draft = (0,), False
+            self.n_following = self.n_before_draft = None
+
+    def n_decoded(self, length: int) -> int:
+        """How many of a forward's columns are new tokens. They come after those of the prompt."""
+        if self.n_before_draft is not None:
+            return length - self.n_before_draft
+        return int(length == 1 and self.n_following is None)
+
+    def after_prompt(self, length: int) -> Sequence[int]:
+        """Where the prompt ends, counted from the end of a forward of this length."""
+        return self.n_following or (-self.n_decoded(length),)
 
     def count(self, n_keys: Tensor, n_queries: Tensor) -> None:
         """Adds one layer's."""

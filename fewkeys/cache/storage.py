@@ -94,6 +94,7 @@ class Buffer(State):
     def __init__(self, capacity: int | None, kept: bool, unit: int = 1) -> None:
         super().__init__(capacity, kept)
         self.unit, self.expected = unit, 0
+        self.is_saved = True
 
     def append(self, values: Tensor, layout: Layout) -> Tensor:
         """Stores one entry per live token at its slot, and returns all entries."""
@@ -165,6 +166,8 @@ class Store:
         copies = {}
         for name, tensor in self.tensors.items():
             if isinstance(part := self.parts[name], Buffer):
+                if not part.is_saved:
+                    continue
                 counts = self.entries_in_use(part, slots).cpu().view(-1, 1, 1, 1)
                 length = int(counts.max())
                 tensor = tensor[:, :, :length].cpu().masked_fill(torch.arange(length)[:, None] >= counts, 0)

@@ -10,9 +10,9 @@ from transformers.utils import logging
 
 from .names import looks_like_a_setting
 
-# 2 added read_summaries. 3 added strict_budget, prefill_threshold and converted stock architectures. Older checkpoints
-# leave the new fields at their defaults.
-FORMAT_VERSION = 3
+# 2 added read_summaries. 3 added strict_budget, prefill_threshold and converted stock architectures. 4 added
+# cache_dtype. Older checkpoints leave the new fields at their defaults.
+FORMAT_VERSION = 4
 STRICT_UP_TO = 2048  # tokens of context, which are read by the per-query rule whatever `strict_budget` says
 # "dynamic" and "longrope" are missing: they change every token's rotation with the total length.
 _ROPE_TYPES = ("default", "linear", "yarn", "llama3")
@@ -53,6 +53,7 @@ class FewKeysConfig(PreTrainedConfig):
     residual_dropout: float = 0.0
     tie_word_embeddings: bool = False
     use_cache: bool = True
+    cache_dtype: str | None = None
     pad_token_id: int | None = None
     bos_token_id: int | None = 1
     eos_token_id: int | list[int] | None = 2
@@ -129,6 +130,11 @@ class FewKeysConfig(PreTrainedConfig):
         self.require_flags("attention_bias", "mlp_bias", "qk_norm", "tie_word_embeddings")
         self.require_choice("attention_output_bias", None, True, False)
         self.require_choice("attention_backend", "auto", "tiled", "llvm", "triton")
+        self.require_choice("cache_dtype", None, "int8")
+        if self.cache_dtype and self.attention_backend == "triton":
+            self.refuse(
+                "attention_backend", "'auto' or 'tiled' with an int8 cache, which the Triton kernels cannot read"
+            )
         self.require_choice("hidden_act", *ACT2FN)
         self.require_per_layer(0, "no_rope_layers", optional=True)
         self.require_rope("rope_parameters")
@@ -221,7 +227,9 @@ class FewKeysConfig(PreTrainedConfig):
 class TrainingFreeConfig(FewKeysConfig):
     """A mechanism that pretrained weights can use as they are, so it runs on stock models too."""
 
-    budget_fields: ClassVar[tuple[str, ...]] = ()  # those that need no new weights, which `config.fewkeys` takes
+    budget_fields: ClassVar[tuple[str, ...]] = (
+        "cache_dtype",
+    )  # those that need no new weights, which `config.fewkeys` takes
 
     dense_windows: list[int | None] | None = None
 
@@ -234,7 +242,10 @@ class TrainingFreeConfig(FewKeysConfig):
 
     @property
     def sparse_layers(self) -> list[int]:
-        return [n for n in range(self.num_hidden_layers) if self.dense_window(n) is None]
+        windows, depth = self.dense_windows, self.num_hidden_layers
+        return [
+            n for n, x in enumerate(windows if isinstance(windows, list | tuple) else [windows] * depth) if x is None
+        ]
 
 
 class TopKConfig(TrainingFreeConfig):

@@ -25,7 +25,7 @@ class WindowConfig(TrainingFreeConfig):
     mechanism = "window"
     cache_fields = ("window_size", "n_sink", "dense_windows")
     module_fields = ("dense_windows",)
-    budget_fields = ("window_size", "n_sink")
+    budget_fields = ("window_size", "n_sink", "cache_dtype")
 
     window_size: int | list[int] = 2044
     n_sink: int = 4  # without its first tokens, a pretrained model under a window falls apart

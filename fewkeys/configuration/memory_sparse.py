@@ -12,7 +12,7 @@ class MemorySparseConfig(TopKConfig):
     module_fields = ("n_memory_tokens", "memory_bias_init", "ternary_projections", "dense_windows")
     budget_fields = (
         *("sparse_topk", "recent_window_size", "index_topk_freq", "index_topk_pattern", "index_scope"),
-        *("strict_budget", "prefill_threshold"),
+        *("strict_budget", "prefill_threshold", "cache_dtype"),
     )
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "index_scope": "layer",

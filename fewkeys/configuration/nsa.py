@@ -23,6 +23,7 @@ class NSAConfig(TopKConfig):
         "read_summaries",
         "strict_budget",
         "prefill_threshold",
+        "cache_dtype",
     )
     pretrained_defaults: ClassVar[dict[str, Any]] = {
         "gate": "mass",

@@ -34,7 +34,8 @@ class Step(NamedTuple):
     dropout: float = 0.0
     scale: float | None = None  # of the logits, if not 1 / sqrt(D)
     rotation: Rotation | None = None  # only on our backbone; a stock model rotates by itself
-    prefill: Prefill | None = None  # the state of the fast prefill (strict_budget=False)
+    prefill: Prefill | None = None  # only under strict_budget=False
+    approximate: bool = False  # these are new tokens, which may pick as in modeling/decode.py
 
     def primitives(self, q: Tensor) -> Primitives:
         return Primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)

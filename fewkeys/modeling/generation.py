@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from contextlib import nullcontext
 from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
@@ -14,9 +15,10 @@ from ..cache.base import FewKeysCache
 from ..cache.tokens import UNKNOWN
 from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
 from ..configuration.base import STRICT_UP_TO
-from ..configuration.stock import rope_limit
+from ..configuration.stock import mechanism_config, rope_limit
 from ..ops.prefill import TILE
 from .chunking import QUESTION, between_tiles, chunk_size, keep_temporaries_mapped, snapshot_columns
+from .linear import fast_linear_layers
 from .prompt import Prompt, media_of
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
@@ -62,6 +64,14 @@ class CachedGenerationMixin(GenerationMixin):
     def _continues_in_one_pass(self, cache: FewKeysCache) -> bool:
         """Whether a forward may add several tokens to a filled cache."""
         return True
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with fast_linear_layers(self) if self._uses_cpu_kernels() else nullcontext():
+            return super().generate(*args, **kwargs)
+
+    def _uses_cpu_kernels(self) -> bool:
+        return mechanism_config(self.cache_class.config_class, self.config).backend in ("auto", "llvm")
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
         given_cache(model_kwargs)  # this is a copy
@@ -168,8 +178,13 @@ class CachedGenerationMixin(GenerationMixin):
         stops = snapshot_columns(cache.metadata.seen, shared, length) if takes_snapshots else [length]
         size = generation_config.prefill_chunk_size or (chunk_size(prompt, cache) if may_split else None)
         model_kwargs["cache_is_checked"] = True
+        is_strict = _is_strict(cache, model_kwargs.get("strict_budget"))
         outputs = self._read(prompt, input_ids, model_kwargs, stops, size, is_first_iteration)
         model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
+        if not is_strict:
+            start, stop = cache.metadata.bounds
+            model_kwargs["strict_budget"] = False
+            cache.prefill.every_row_is_long = bool((stop - start >= STRICT_UP_TO).all())
         return outputs
 
     def _read(
@@ -228,7 +243,8 @@ class CachedGenerationMixin(GenerationMixin):
         if prompt.media and prompt.media.start < cache.metadata.seen:
             kwargs |= dict.fromkeys(media_of(kwargs))
         generation_config.disable_compile = True  # only a step of one token can be compiled
-        with cache.drafting(), cache.prefill.followed_by(draft=is_fast and cache.metadata.seen == last):
+        n_before_draft = None if is_strict else prompt.length - cache.metadata.seen
+        with cache.drafting(), cache.prefill.followed_by(n_before_draft=n_before_draft):
             return super()._assisted_decoding(input_ids, generation_config=generation_config, **kwargs)
 
     @functools.wraps(GenerationMixin.prepare_inputs_for_generation)
@@ -242,7 +258,10 @@ class CachedGenerationMixin(GenerationMixin):
             # Assisted decoding's first pass would feed the cached tokens again.
             whole = next(x for x in (positions, mask, input_ids) if x is not None)
             next_sequence_length = whole.shape[-1] - cache.metadata.seen
-            kwargs |= {"strict_budget": False} if cache.prefill.with_draft else {}
+        elif cache.prefill.n_before_draft:
+            cache.prefill.n_before_draft = 0
+        if cache.prefill.n_before_draft is not None:  # not through the call's keywords, which the assistant gets too
+            kwargs["strict_budget"] = False
         return super().prepare_inputs_for_generation(input_ids, next_sequence_length=next_sequence_length, **kwargs)
 
     def create_masks_for_generate(self, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from transformers.activations import ACT2FN
 
 from ..configuration.base import FewKeysConfig
 from ..ops.modes import is_transformed
+from .linear import FastLinear
 
 Initializer = Callable[[Tensor], object]
 _CPU_CHUNK, _GPU_CHUNK = 2**10, 2**16  # tokens
@@ -47,7 +48,7 @@ def _is_observed(module: nn.Module) -> bool:
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         return True
     for part in module.modules():
-        is_plain = type(part) in (MLP, RMSNorm, nn.Linear) or type(part).__module__.endswith(_ACTIVATIONS)
+        is_plain = type(part) in (MLP, RMSNorm, nn.Linear, FastLinear) or type(part).__module__.endswith(_ACTIVATIONS)
         has_plain_weights = all(type(weight) is nn.Parameter for weight in part.parameters(recurse=False))
         hooks = part._forward_hooks or part._forward_pre_hooks
         if hooks or "forward" in vars(part) or not (is_plain and has_plain_weights):

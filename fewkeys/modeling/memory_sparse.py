@@ -18,8 +18,10 @@ from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
+from .decode import picked_and_recent, short_contexts, top_keys
+from .fast_paths import with_fast_paths
 from .layers import Learned
-from .prefill import prompt_attention, with_fast_prefill
+from .prefill import prompt_attention
 from .ternary import TernaryLinear, TernaryParent
 
 
@@ -46,7 +48,7 @@ def _shifted(picks: Tensor, offset: Tensor) -> Tensor:
     return torch.where(picks >= 0, picks + offset[:, None, None].int(), -1)
 
 
-@with_fast_prefill
+@with_fast_paths
 def memory_sparse_attention(
     q: Tensor, keys: Keys | None, step: Step, local_keys: Keys | None = None, memory: Partial | None = None
 ) -> Tensor:
@@ -101,10 +103,14 @@ def _indices(ops: Primitives, groups: list[HeadGroup], step: Step) -> list[Tenso
 
 def _top_keys(ops: Primitives, groups: list[HeadGroup], step: Step, lists: int | None) -> Tensor:
     """The best keys outside the recent window: by each head's logits, or by probability summed over the groups."""
-    widest = groups[-1]
+    widest, recent = groups[-1], step.setting("recent_window_size")
     scoring = [ScoringHeads(g.q, g.keys.keys, g.span(), None if g is widest else g.keys.offset) for g in groups]
-    best = TopK(widest.span(step.setting("recent_window_size")), step.setting("sparse_topk"), lists)
-    return widest.to_slots(ops.select(scoring, best))
+    best = TopK(widest.span(recent), step.setting("sparse_topk"), lists)
+    if not (step.approximate and lists and widest.window is None and len(groups) == 1):
+        return widest.to_slots(ops.select(scoring, best))
+    picks = top_keys(ops, widest.q, widest.keys, step, recent, best.count, lists)
+    is_short = short_contexts(widest.keys.layout, step)
+    return picks if is_short is None else ops.select(scoring, best).where(is_short, picks)
 
 
 def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[Partial]:
@@ -116,6 +122,8 @@ def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[
     sees_further = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
     if recent >= left_out and picks.shape[3] >= layout.n_slots - left_out and offset is None and not sees_further:
         return [ops.band(q, k, v, group.span())]  # every key was picked
+    if step.approximate and group.window is None and recent <= left_out:
+        return [picked_and_recent(ops, q, group.keys, picks, recent)]
     parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.from_slots(picks), 1))]
     if recent:
         parts.append(ops.band(q, k, v, layout.span(min(recent, group.window or recent))))

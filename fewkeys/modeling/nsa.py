@@ -18,11 +18,13 @@ from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK, accumulation_
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
+from .decode import picked_and_recent, short_contexts, top_keys
+from .fast_paths import with_fast_paths
 from .layers import Learned, initialized
-from .prefill import prompt_attention, with_fast_prefill
+from .prefill import prompt_attention
 
 
-@with_fast_prefill
+@with_fast_paths
 def nsa_attention(
     q: Tensor,
     keys: Keys,
@@ -46,12 +48,18 @@ def nsa_attention(
     skipped = window if gates is None else 0
 
     # A summary, the paper's compressed token, is the mean of a block. A query sees those of finished blocks.
-    finished = layout.span(skip=skipped, unit=config.compress_block_size)
+    means = partial(block_means, cache, layout=step.layout, dtype=q.dtype)
     if config.read_summaries:
-        summary_k = block_means(cache.summary_keys, k, step.layout, key_map)
-        summary_v = block_means(cache.summary_values, v, step.layout)
+        summary_k, summary_v = means(cache.summary_keys, k, then=key_map), means(cache.summary_values, v)
     else:  # they serve only to select blocks
-        summary_k = block_means(cache.summary_keys, k.detach(), step.layout)
+        summary_k = means(cache.summary_keys, k.detach())
+
+    if step.approximate and not config.read_summaries:  # as many keys, but the best single ones
+        picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
+        out, is_short = picked_and_recent(ops, q, keys, picks, window).out, short_contexts(layout, step)
+        strict = step._replace(approximate=False, prefill=None)
+        return out if is_short is None else nsa_attention(q, keys, strict, key_map).where(is_short, out)
+    finished = layout.span(skip=skipped, unit=config.compress_block_size)
 
     def selected_attention(queries: Tensor, blocks: Tensor) -> Partial:
         return ops.blocks(queries, k, v, layout.span(skip=skipped), Blocks(blocks, block_size))
@@ -75,7 +83,7 @@ def nsa_attention(
         selected = selected_attention(q, _top_blocks_by_query(ops, scoring, layout, skipped, topk, config))
     else:
         compressed = ops.band(q, summary_k, summary_v, finished)
-        block_k = block_means(cache.block_keys, k, step.layout)
+        block_k = means(cache.block_keys, k)
         blocks = _top_blocks_by_key(ops, block_scorer, block_k, layout, topk, block_size)
         # Adds block_scorer . k to each logit. A top-k has no gradient, so the scorer learns only here.
         selected = selected_attention(q + block_scorer / ops.scale, blocks)

@@ -29,6 +29,8 @@ class Backend(NamedTuple):
     # For ops/prefill.py, which runs only on a CPU.
     probe: Callable[[Probes, Tensor, float], tuple[Tensor, Tensor]] = probe_tiled
     attend_sampled: Callable[[Tensor, Tensor, Tensor, Tensor, float], Partial] = attend_sampled_tiled
+    approximate_select: Callable[[ScoringHeads, Tensor, TopK, float], Tensor] | None = None
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = torch.nn.functional.linear
 
 
 @functools.cache
@@ -36,11 +38,14 @@ def load_backend(name: str) -> Backend:
     if name in ("tiled", "eager"):
         return Backend(attend_tiled, attend_tiled_backward, select_tiled)
     if name == "llvm":
+        from .cpu.approximate_selection import approximate_select_llvm
         from .cpu.attention import attend_llvm, attend_llvm_backward, attend_sampled_llvm
+        from .cpu.linear import linear_llvm
         from .cpu.probe import probe_llvm
         from .cpu.selection import select_llvm
 
-        return Backend(attend_llvm, attend_llvm_backward, select_llvm, probe_llvm, attend_sampled_llvm)
+        own = probe_llvm, attend_sampled_llvm, approximate_select_llvm, linear_llvm
+        return Backend(attend_llvm, attend_llvm_backward, select_llvm, *own)
     from .triton.attention import attend_triton, attend_triton_backward
     from .triton.selection import select_triton
 

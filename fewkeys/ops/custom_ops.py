@@ -12,6 +12,7 @@ from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK, a
 
 # A checkpoint's copy of this file registers its own.
 _NAMESPACE = re.sub(r"\W", "_", __name__, flags=re.ASCII)
+_LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
 
 def _attend_flat(
@@ -75,20 +76,45 @@ def _select_shapes(
     return lo.new_empty(batch, lists or heads, length, count)
 
 
+def _approximate_flat(
+    q: Tensor, k: Tensor, codes: Tensor, lo: Tensor, hi: Tensor, last: Tensor, count: int, lists: int, scale: float
+) -> Tensor:
+    """It fills `codes`, which no compiler needs to know: they are a memo, and change no result."""
+    select: Any = load_backend("llvm").approximate_select
+    return select(ScoringHeads(q, k, Span(lo, hi)), codes, TopK(Span(lo, last), count, lists), scale)
+
+
+def _approximate_shapes(
+    q: Tensor, k: Tensor, codes: Tensor, lo: Tensor, hi: Tensor, last: Tensor, count: int, lists: int, _: float
+) -> Tensor:
+    return lo.new_empty(len(q), lists, q.shape[2], count)
+
+
+def _linear_flat(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return load_backend("llvm").linear(x, weight, bias)
+
+
+def _linear_shape(x: Tensor, weight: Tensor, _: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(weight))
+
+
 def _operators(name: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> dict[bool, Any]:
     """One for back ends that read bounds back to the host, which a CUDA graph must leave out, and one for Triton."""
-    syncing, replayable = (
-        torch.library.custom_op(f"{_NAMESPACE}::{name}{suffix}", function, mutates_args=(), tags=tags)
-        for suffix, tags in (("", (torch.Tag.cudagraph_unsafe,)), ("_replayable", ()))
-    )
-    for operator in (syncing, replayable):
-        operator.register_fake(shapes)
-    return {False: syncing, True: replayable}
+    operators = {}
+    for is_replayable, suffix, tags in (False, "", (torch.Tag.cudagraph_unsafe,)), (True, "_replayable", ()):
+        # Not `custom_op`, whose checks at every call take as long as some of these kernels.
+        _LIBRARY.define(name + suffix + torch.library.infer_schema(function, mutates_args=()), tags=tags)
+        _LIBRARY.impl(name + suffix, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{_NAMESPACE}::{name}{suffix}", shapes, lib=_LIBRARY)
+        operators[is_replayable] = getattr(getattr(torch.ops, _NAMESPACE), name + suffix).default
+    return operators
 
 
 _ATTEND = _operators("attend", _attend_flat, _attend_shapes)
 _WITH_DOTS = _operators("attend_with_dots", _with_dots_flat, _with_dots_shapes)[True]
 _SELECT = _operators("select", _select_flat, _select_shapes)
+_APPROXIMATE = _operators("approximate_select", _approximate_flat, _approximate_shapes)[False]
+_LINEAR = _operators("linear", _linear_flat, _linear_shape)[False]
 
 
 def attend_sparse(backend: str, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
@@ -115,3 +141,15 @@ def select_sparse(backend: str, scorers: list[ScoringHeads], topk: TopK, scale: 
     candidates, count, lists, pool = topk
     bounds = candidates.lo, candidates.hi, candidates.width
     return _SELECT[backend == "triton"](flat, *bounds, count, lists, pool, scale, backend)
+
+
+def approximate_select(scorer: ScoringHeads, codes: Tensor, topk: TopK, scale: float) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return load_backend("llvm").approximate_select(scorer, codes, topk, scale)  # type: ignore[misc]
+    bounds = scorer.span.lo, scorer.span.hi, topk.candidates.hi
+    return _APPROXIMATE(scorer.q, scorer.k, codes, *bounds, topk.count, topk.lists, scale)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """On the CPU kernels, for a few tokens and without gradients."""
+    return (_LINEAR if torch.compiler.is_compiling() else _linear_flat)(x, weight, bias)

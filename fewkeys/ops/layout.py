@@ -101,9 +101,9 @@ class Layout(Memo):
             if window is not None:
                 lo = torch.maximum(lo, self.stop - window)
             hi = torch.where(self.live, self.stop - min(skip, self.n_slots), 0)
-            whole = (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
+            whole = self.plain and (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
             width = -(-min(window or self.n_slots, self.n_slots) // unit)
-            return Span(lo // unit, hi // unit, causal=whole and self.plain and self.fresh, width=width)
+            return Span(lo // unit, hi // unit, whole and self.fresh, width, whole)
 
         return self.once(("span", window, skip, unit, sinks), build)
 

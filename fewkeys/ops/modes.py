@@ -41,7 +41,7 @@ def refuse_vmap(*tensors: Tensor | None) -> None:
             x = functorch.get_unwrapped(x)
 
 
-class _RaiseInBackward(torch.autograd.Function):
+class RaiseInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: str, grad: Tensor, *sources: Tensor) -> Tensor:
         ctx.message = message
@@ -64,7 +64,7 @@ def first_order_only(
     """
     if not torch.is_grad_enabled():  # in a backward, only create_graph=True enables it
         return tuple(grads)
-    return tuple(None if grad is None else _RaiseInBackward.apply(message, grad, *sources) for grad in grads)
+    return tuple(None if grad is None else RaiseInBackward.apply(message, grad, *sources) for grad in grads)
 
 
 @torch.compiler.assume_constant_result  # traced, `is_exporting` is true under torch.compile too in some releases

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from .autograd import attend_with_grad
 from .backends import load_backend, resolve_backend
-from .custom_ops import attend_sparse, attend_with_dots, select_sparse
+from .custom_ops import approximate_select, attend_sparse, attend_with_dots, select_sparse
 from .eager import attend_eager, select_eager
 from .layout import Layout
 from .modes import first_order_only, refuse_export, refuse_transforms
+from .quantization import dequantize, is_quantized
 from .types import AttentionParams, Blocks, Partial, Probes, ScoringHeads, Span, TopK
 
 
@@ -24,7 +25,7 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
 class Primitives:
     """The primitives on one back end ("auto", "eager", "tiled", "llvm" or "triton"), for queries like `q`.
 
-    `n_keys`, the length of the context, matters only to the choice that "auto" makes.
+    Keys and values may be quantised. `n_keys`, the length of the context, matters only to the choice that "auto" makes.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Primitives:
     def scoring_band(self, q: Tensor, k: Tensor, v: Tensor, span: Span) -> tuple[Partial, ScoringHeads]:
         """`band`, and its heads ready for `select` on the same keys, with the softmax statistics that it computed."""
         dots = None
-        if self.backend == "triton" and q.shape[2] == 1 and not torch.is_grad_enabled():
+        if self._backend_for(k) == "triton" and q.shape[2] == 1 and not torch.is_grad_enabled():
             refuse_transforms(q, k, v)
             result, dots = attend_with_dots(q, k, v, span, self.scale)
         else:
@@ -63,9 +64,12 @@ class Primitives:
         span = layout.span(None if sinks else window)
         # Elsewhere PyTorch's attention may fall back to building every score.
         fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
-        if span.causal and fused and self.backend not in ("eager", "llvm") and not self.dropout:
+        # On a CPU, the one query of a step is left to `band`, which takes a group's heads together.
+        is_whole_step = q.is_cuda and q.shape[2] == 1 and span.is_whole and not is_quantized(k)
+        if (span.causal or is_whole_step) and fused and self.backend not in ("eager", "llvm") and not self.dropout:
             refuse_transforms(q, k, v)
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
+            k, v = dequantize(k, q.dtype), dequantize(v, q.dtype)
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=span.causal, scale=self.scale, enable_gqa=True)
             if not torch.compiler.is_compiling() and out.grad_fn is not None:  # PyTorch's error names no way out
                 out.grad_fn.register_hook(lambda grads, _: first_order_only(grads))
             return out
@@ -84,9 +88,23 @@ class Primitives:
             return torch.where(topk.candidates.covers(ids), ids, -1).expand(len(q), topk.lists or q.shape[1], -1, -1)
         with torch.no_grad(), _without_autocast(q):  # torch.compile cannot follow no_grad as a decorator here
             if self.backend == "eager":
-                return select_eager(scorers, topk, self.scale)
+                return select_eager([x._replace(k=dequantize(x.k, q.dtype)) for x in scorers], topk, self.scale)
             refuse_transforms(q, k)
-            return select_sparse(self.backend, scorers, topk, self.scale)
+            return select_sparse(self._backend_for(k), scorers, topk, self.scale)
+
+    @property
+    def reads_codes(self) -> bool:
+        return self.backend == "llvm"
+
+    def approximate_select(self, scorer: ScoringHeads, codes: Tensor, topk: TopK) -> Tensor:
+        """`select` by summed probability, for a few queries whose candidates begin where their span does.
+
+        The CPU kernels score 4-bit keys, which they keep in `codes` (see ops/key_codes.py), or those of an int8 cache.
+        The other back ends score the keys themselves.
+        """
+        if not (self.reads_codes and 0 < topk.count < scorer.k.shape[2]):
+            return self.select([scorer], topk)
+        return approximate_select(scorer, codes, topk, self.scale)
 
     def probe(self, probes: Probes, k: Tensor) -> tuple[Tensor, Tensor]:
         """The probes' squared attention probabilities over k (Hkv, N, D).
@@ -125,8 +143,11 @@ class Primitives:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
         with _without_autocast(q):
             if self.backend == "eager":
-                return attend_eager(q, k, v, params)
+                return attend_eager(q, dequantize(k, q.dtype), dequantize(v, q.dtype), params)
             refuse_transforms(q, k, v)
             if params.dropout or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
-                return attend_with_grad(self.backend, q, k, v, params)
-            return attend_sparse(self.backend, q, k, v, params)
+                return attend_with_grad(self.backend, q, dequantize(k, q.dtype), dequantize(v, q.dtype), params)
+            return attend_sparse(self._backend_for(k), q, k, v, params)
+
+    def _backend_for(self, k: Tensor) -> str:
+        return "tiled" if self.backend == "triton" and is_quantized(k) else self.backend  # Triton's read no int8

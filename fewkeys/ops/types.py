@@ -41,13 +41,16 @@ class Span(Memo):
     """Query t of row b sees the keys lo[b, t] <= j < hi[b, t].
 
     The bounds are (B, T), or (1, T) where all rows agree. Among the queries that see anything, neither falls along a
-    row. `causal` promises lo = 0 and hi = t + 1. No query sees more than `width` keys.
+    row. `is_whole` promises lo = 0 and that the last query sees every key, and `causal` that hi = t + 1 as well. No
+    query sees more than `width` keys.
     """
 
-    def __init__(self, lo: Tensor, hi: Tensor, causal: bool = False, width: int = 2**30) -> None:
+    def __init__(
+        self, lo: Tensor, hi: Tensor, causal: bool = False, width: int = 2**30, is_whole: bool = False
+    ) -> None:
         super().__init__()
         self.lo, self.hi = (bound.to(torch.int32).contiguous() for bound in torch.broadcast_tensors(lo, hi))
-        self.causal, self.width = causal, width
+        self.causal, self.width, self.is_whole = causal, width, is_whole
 
     def covers(self, keys: Tensor) -> Tensor:
         """Which of `keys`, broadcastable to (B, heads, T, n), each query sees."""

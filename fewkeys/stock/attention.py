@@ -10,6 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 from ..cache.window import Keys
 from ..modeling.attention import Step
 from ..modeling.backbone import FewKeysModel
+from ..ops.quantization import is_quantized
 from ..ops.types import Span
 from .context import NO_DOCUMENTS, Documents, compute_dtype
 from .mask import StockMask
@@ -45,12 +46,14 @@ def _attend(
     documents: Documents = NO_DOCUMENTS,
     **_: Any,
 ) -> Tensor:
-    width, dtype = v.shape[3], compute_dtype(v)
-    if width > k.shape[3]:
+    width, dtype = v.shape[3], compute_dtype(q if is_quantized(v) else v)
+    if is_quantized(v):
+        width, q = q.shape[3], q.to(dtype)
+    elif width > k.shape[3]:
         raise refusal("has values wider than its keys")
-    if width < k.shape[3]:  # latent attention; the primitives take one head size
+    elif width < k.shape[3]:  # latent attention; the primitives take one head size
         v = F.pad(v, (0, k.shape[3] - width))
-    if not q.dtype == k.dtype == v.dtype == dtype:
+    if not (q.dtype == k.dtype == v.dtype == dtype or is_quantized(v)):
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     keys, step = mask.prepare(mechanism.cache_class, module, k, v, documents)
     step, layout, length = step._replace(dropout=dropout, scale=scaling), keys.layout, q.shape[2]

@@ -29,6 +29,13 @@ def compute_dtype(v: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(v.device.type) if torch.is_autocast_enabled(v.device.type) else v.dtype
 
 
+def int8_refusal() -> ValueError:
+    return ValueError(
+        "This model computes with its cached keys or values before it attends to them, so they cannot be int8. "
+        "Leave cache_dtype unset."
+    )
+
+
 class ForwardContext:
     """The cache passes it transformers' calls, and the masks bring it to the layers."""
 
@@ -73,6 +80,8 @@ class ForwardContext:
             raise refusal("was given a ready-made 4-D mask, or builds its own")
         if layer_idx >= len(self.cache.layers) or layer_idx in self.written or k.shape[2] != self.ids.shape[1]:
             raise refusal("caches keys of other layers or tokens than its decoder's own")
+        if k.shape != v.shape and self.config.cache_dtype:  # latent attention
+            raise int8_refusal()
         self.written.add(layer_idx)
         layout, dtype = self.layout.to(k.device), compute_dtype(v)
         window = self.config.dense_window(layer_idx)

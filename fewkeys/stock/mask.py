@@ -15,8 +15,9 @@ from ..configuration.base import FewKeysConfig
 from ..configuration.stock import effective_window, mechanism_config
 from ..modeling.attention import SharedIndices, Step
 from ..ops.layout import Layout, document_starts
+from ..ops.quantization import is_quantized
 from ..ops.types import Memo
-from .context import Documents, ForwardContext
+from .context import Documents, ForwardContext, int8_refusal
 from .support import refusal
 
 _ALL = slice(None)
@@ -106,7 +107,9 @@ class CachedMask(StockMask):
         self.source, context.updated = context.updated or self.source, None
         if self.source is None or self.source[1].keys.shape[2] != k.shape[2]:
             raise refusal("attends to other keys than those in its cache")
-        updated, (_, _, frame, offset) = self.source
+        updated, (cached_k, cached_v, frame, offset) = self.source
+        if is_quantized(cached_k) and not (k is cached_k and v is cached_v):
+            raise int8_refusal()
         if context.config.dense_window(updated) not in (None, self.window):
             raise refusal("has a cache that forgets keys which its layers should see")
         store, layout = context.cache.attention_layers[own], self.layout.to(k.device)

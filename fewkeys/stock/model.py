@@ -101,7 +101,12 @@ class StockModelMixin:
         documents = self._documents(inputs)
         if not is_our_cache(cache):
             if not torch.compiler.is_compiling():
-                mechanism_config(self.cache_class.config_class, self.config)  # raises for a misplaced setting
+                config = mechanism_config(self.cache_class.config_class, self.config)  # raises for a misplaced setting
+                if config.cache_dtype and (cache is not None or inputs.get("use_cache")):
+                    raise ValueError(
+                        f"cache_dtype needs a {self.cache_class.__name__}, and this call has one of transformers' "
+                        "caches. Pass none and leave cache_implementation unset, or leave cache_dtype unset."
+                    )
             return stock_forward(**inputs, **({"documents": documents} if self.takes_keywords else {}))
         run = self._forward_on_cache
         if torch.compiler.is_compiling() and not cache.metadata.is_fixed_step(tokens.shape[1]):
@@ -150,6 +155,9 @@ class StockGenerationMixin(StockModelMixin, CachedGenerationMixin):
         if self._has_virtual_tokens:  # the cache's record of the prompt would miss them
             return False
         return self._takes_our_cache and is_plain and generation_config.assistant_early_exit is None
+
+    def _uses_cpu_kernels(self) -> bool:
+        return self._attends_by_ours and super()._uses_cpu_kernels()
 
     def _resume(self, prompt: Prompt, generation_config: GenerationConfig, cache: FewKeysCache, n_ids: int) -> int:
         limit = rope_limit(self.config)

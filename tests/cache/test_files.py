@@ -119,8 +119,8 @@ def test_a_truncated_foreign_or_newer_file_is_refused(case, fast, path):
     save_file(tensors, path)
     with pytest.raises(ValueError, match="not a saved cache"):
         model.cache_class.load(path, model)
-    save_file(tensors, path, metadata | {"fewkeys_cache_format": "3"})
-    with pytest.raises(ValueError, match=r"has cache format 3.*Upgrade"):
+    save_file(tensors, path, metadata | {"fewkeys_cache_format": "4"})
+    with pytest.raises(ValueError, match=r"has cache format 4.*Upgrade"):
         model.cache_class.load(path, model)
 
 

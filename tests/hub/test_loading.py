@@ -24,12 +24,12 @@ def folder(name, tmp_path):
     return shutil.copytree(FORMAT_1 / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("saved", [*(f"format_1/{name}" for name in CLASSES), "format_2/nsa"])
+@pytest.mark.parametrize("saved", [*(f"format_1/{name}" for name in CLASSES), "format_2/nsa", "format_4/nsa"])
 @pytest.mark.parametrize("implementation", [None, "eager"])
 def test_a_stored_checkpoint_gives_its_logits(saved, implementation):
     model, report = load(FORMAT_1.parent / saved, attn_implementation=implementation, output_loading_info=True)
-    assert model.config.format_version == 3 and not any(report.values())
-    assert getattr(model.config, "strict_budget", True)  # these predate the field
+    assert model.config.format_version == 4 and not any(report.values())
+    assert getattr(model.config, "strict_budget", True)  # the oldest predate the field
     expected = load_file(FORMAT_1.parent / f"{saved}.logits.safetensors")
     logits = model.double()(expected["input_ids"]).logits  # in float32, rounding would decide 8-bit activations
     torch.testing.assert_close(logits.float(), expected["logits"], rtol=0, atol=1e-4)
@@ -43,7 +43,7 @@ def test_a_stored_conversion_of_a_stock_family_gives_its_logits():
 
 @every_mechanism
 def test_a_newer_format_is_refused(name, folder):
-    config = json.loads((folder / "config.json").read_text()) | {"format_version": 4, "head_dim": "of a new kind"}
+    config = json.loads((folder / "config.json").read_text()) | {"format_version": 5, "head_dim": "of a new kind"}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="upgrade fewkeys"):
         load(folder)

@@ -14,7 +14,7 @@ from fewkeys.ops.types import Blocks, ScoringHeads, Span, TopK
 
 from .conftest import needs_llvm
 from .problems import Shape, make_layout, make_tensors
-from .test_attention import CALLS, results
+from .test_attention import CALLS, listed, results
 
 pytestmark = needs_llvm
 LONG = Shape(queries=700, past=40, kv_heads=1, group=3, ragged=True)
@@ -41,6 +41,15 @@ def test_many_tiles_match_eager_on_any_number_of_threads(call, n_threads, thread
     first, second = (results("llvm", CALLS[call], LONG, torch.float32, "cpu") for _ in range(2))
     torch.testing.assert_close(first, expected, atol=5e-5, rtol=2e-5)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("group", "head_size"), [(1, 72), (5, 16), (9, 16)])
+@pytest.mark.parametrize("call", [CALLS["causal"], listed(1, 3100, "group")], ids=["span", "list"])
+def test_a_step_splits_its_keys_among_more_threads_than_key_heads(call, group, head_size, threads):
+    shape = Shape(queries=1, past=4000, kv_heads=1, group=group, head_size=head_size, ragged=True)
+    expected = results("eager", call, shape, torch.float64, "cpu")
+    threads(3)
+    torch.testing.assert_close(results("llvm", call, shape, torch.float32, "cpu"), expected, atol=5e-5, rtol=2e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

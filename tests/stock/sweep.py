@@ -134,7 +134,20 @@ def check(family, config, source, briefly=False):
         assert not caches_exactly or is_close(sparse, generate(model, use_cache=False)), "without a cache"
         if has_ours and mechanism == "nsa" and not briefly:
             check_cache(model, source, dense, sparse)
+    if not briefly:
+        check_int8(model, dense)
     return SERVED if has_ours else OWN_CACHE
+
+
+def check_int8(model, dense):
+    """Under a budget that covers the input."""
+    model.config.fewkeys = {"cache_dtype": "int8"}
+    try:
+        error = (generate(model).logits[0] - dense.logits[0]).abs().mean()
+    except ValueError as refusal:
+        assert "cache_dtype" in str(refusal), refusal
+    else:
+        assert 0 < error < 0.1 * dense.logits[0].std(), "int8"
 
 
 def check_equals_dense(model, references):

@@ -7,22 +7,23 @@ Logits are in base 2 inside the kernels. A head set is the query heads that shar
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..types import EMPTY, AttentionParams, Partial
+from ..types import EMPTY, AttentionParams, Partial, Span
 from .language import Value, call, loop, maximum, minimum, reduce_lanes, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
 from .tile_iterator import Bounds, ByKeyTile, ByQuery, BySample, QueryTile, TileIterator
-from .tile_math import KEY_TILE, LOG2_E, Operands, add_to, exp2, floats, multiply, round_up, write_to
+from .tile_math import KEY_TILE, LOG2_E, PANEL, Operands, add_to, exp2, floats, lane_sums, multiply, round_up, write_to
 
 _ROW_BATCH = 24  # rows whose scores are held at once
 _TILE_ELEMENTS = 3 * 2**15  # a query tile's sums stay in the second-level cache
 _RESCALE_THRESHOLD = 8  # a row's sums are rescaled only when a logit exceeds its running maximum by this much
+_KEYS_PER_SPLIT = 1024  # fewer take less time than merging the splits
 _GATHER_BELOW = 16  # block size
 _KEY_COLUMNS = range(0, KEY_TILE, LANES)
 _NO_LISTS = torch.empty(1, 1, 1, 0, dtype=torch.int32, device="cpu")
@@ -31,10 +32,13 @@ _NO_LISTS = torch.empty(1, 1, 1, 0, dtype=torch.int32, device="cpu")
 class _KernelState:
     """The arguments and scratch space that the forward and the backward share."""
 
+    may_pair = True
+
     def __init__(self, arguments: tuple[Any, ...], head_size: int, iterator: type[TileIterator]) -> None:
         self.q, self.k, self.v, lo, hi, ids, size, skips, self.group, self.length, self.scale = arguments
         self.iterator = iterator(Bounds(lo, hi, self.k.shape[2]), ids, size, skips, self.length, self.group)
-        self.operands, self.n_rows = Operands(head_size, self.q, self.k, self.v), self.iterator.spare_row + 1
+        self.operands = Operands(head_size, self.q, self.k, self.v, may_pair=self.may_pair)
+        self.n_rows = self.iterator.spare_row + 1
         self.heads, self.n_head_sets = self.q.shape[1], self.q.shape[1] // self.group
         self.n_tiles = round_up(self.q.shape[2], self.length) // self.length
         self.queries, self.keys = self.operands.rows(self.n_rows), self.operands.by_channel()
@@ -53,7 +57,12 @@ class _KernelState:
 
     def key_tile_of(self, x: Array, tile: QueryTile) -> Callable[[Value], Array]:
         head = tile.shared(x, self.heads)
-        return lambda n: head.at(self.iterator.keys[n])
+
+        def key(n: Value) -> Array:
+            head.at(self.iterator.upcoming(n)).prefetch(self.operands.size + 2 * (x.kind == "i8"))
+            return head.at(self.iterator.keys[n])
+
+        return key
 
     def score(self, rows: Array, packed: Array, first: Value, count: Value, scores: Array) -> None:
         """scores (count, KEY_TILE) = a batch of rows times a tile that is packed by channel."""
@@ -80,10 +89,84 @@ class _KernelState:
             target.write(column, self.sums.at(row).read(column, LANES) * factor, self.operands.size - column)
 
 
-def _forward(out: Array, lse: Array, *arguments: Any, head_size: int, iterator: type[TileIterator]) -> None:
-    """Fills `out` (B, H, T, D) and `lse` (B, H, T) by online softmax. A task is one tile of queries of one head set."""
-    state = _KernelState(arguments, head_size, iterator)
-    operands, values = state.operands, state.operands.by_key()
+class _Packed(_KernelState):
+    """The forward's products, on copies of a tile's keys and values that many rows share."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.values = self.operands.by_key()
+
+    def load(self, tile: QueryTile) -> None:
+        self.operands.pack_by_channel(self.key_tile_of(self.k, tile), self.keys)
+        self.operands.pack_by_key(self.key_tile_of(self.v, tile), self.values)
+
+    def score_keys(self, first: Value, count: Value) -> None:
+        self.score(self.queries, self.keys, first, count, self.logits)
+
+    def add_values(self, first: Value, count: Value) -> None:
+        self.add_weighted(self.values, first, count)
+
+
+class _InPlace(_KernelState):
+    """The same for the few heads of one query, `height` at a time. Copying a key would cost more than its products."""
+
+    may_pair = False
+
+    def __init__(self, height: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.height = height
+
+    def load(self, tile: QueryTile) -> None:
+        self.key, self.values = self.key_tile_of(self.k, tile), tile.shared(self.v, self.heads)
+
+    def score_keys(self, first: Value, count: Value) -> None:
+        def products(queries: list[Array], n: Value) -> list[Value]:
+            key, sums = self.key(n), [floats(0)] * len(queries)
+            for column in self.operands.columns:
+                x = self.operands.floats(key, column)
+                sums = [total + x * query.read(column, LANES) for total, query in zip(sums, queries, strict=True)]
+            return sums
+
+        for here, rows in self._rows(first, count):
+            queries = [self.queries.at(row) for row in rows]
+            for key in loop(0, KEY_TILE, LANES):
+                for n, logits in zip(here, lane_sums(products(queries, key + n) for n in range(LANES)), strict=True):
+                    self.logits.at(n).write(key, logits)
+
+    def add_values(self, first: Value, count: Value) -> None:
+        size = self.operands.size
+        n_passes = -(-size // PANEL)
+
+        def value(key: Value, column: int) -> Value:
+            if column % PANEL == 0:  # the next tile's values, spread evenly over the passes
+                row, piece = (key + column // PANEL * KEY_TILE) // n_passes, key % n_passes * PANEL
+                self.values.at(self.iterator.upcoming(row), piece).prefetch(min(PANEL, size))
+            return self.operands.floats(self.values.at(self.iterator.keys[key]), column)
+
+        def weights(here: list[Value], key: Value) -> list[Value]:
+            return [self.weights.at(n)[key] for n in here]
+
+        for here, rows in self._rows(first, count):
+            sums = add_to([self.sums.at(row) for row in rows])
+            multiply(functools.partial(weights, here), value, KEY_TILE, size, self.height, sums)
+
+    def _rows(self, first: Value, count: Value) -> Iterator[tuple[list[Value], list[Value]]]:
+        """Their places in the batch, and their numbers."""
+        for n in loop(0, count, self.height):
+            here = [n + step for step in range(self.height)]
+            yield here, [self.iterator.rows[first + x] for x in here]
+
+
+def _forward(
+    out: Array, lse: Array, *arguments: Any, head_size: int, iterator: type[TileIterator], in_place: int = 0
+) -> None:
+    """Fills `out` (B, H, T, D) and `lse` (B, H, T) by online softmax. A task is one tile of queries of one head set.
+
+    `in_place` is the height of `_InPlace`, or 0.
+    """
+    shared = arguments, head_size, iterator
+    state: _Packed | _InPlace = _InPlace(in_place, *shared) if in_place else _Packed(*shared)
+    operands = state.operands
     row_maxes, row_sums = scratch("float", state.n_rows), scratch("float", state.n_rows, LANES)
     for task in tasks(state.q.shape[0] * state.n_head_sets * state.n_tiles):
         head_set = task // state.n_tiles
@@ -92,10 +175,9 @@ def _forward(out: Array, lse: Array, *arguments: Any, head_size: int, iterator: 
             row_maxes[row] = EMPTY
             row_sums.at(row).write(0, floats(0))
         for _ in state.iterator.key_tiles(tile, state.heads):
-            operands.pack_by_channel(state.key_tile_of(state.k, tile), state.keys)
-            operands.pack_by_key(state.key_tile_of(state.v, tile), values)
+            state.load(tile)
             for first, count in state.iterator.row_batches(_ROW_BATCH):
-                state.score(state.queries, state.keys, first, count, state.logits)
+                state.score_keys(first, count)
                 for n in loop(0, count):
                     row, logits = state.iterator.rows[first + n], state.masked_logits(first, n)
                     maxima, row_sum = functools.reduce(maximum, logits), row_sums.at(row)
@@ -110,7 +192,7 @@ def _forward(out: Array, lse: Array, *arguments: Any, head_size: int, iterator: 
                     row_sum.write(0, functools.reduce(operator.add, weights) + row_sum.read(0, LANES))
                     for column, x in zip(_KEY_COLUMNS, weights, strict=True):
                         operands.write_weights(state.weights.at(n), column, x)
-                state.add_weighted(values, first, count)
+                state.add_values(first, count)
         for row, index in tile.rows():
             total = reduce_lanes(operator.add, row_sums.at(row).read(0, LANES))
             state.write_sums(row, floats(1) / where(total.equals(0), 1, total), out.at(*index))
@@ -191,17 +273,26 @@ def _backward(
 
 
 def _launch(
-    kernel: Callable[..., None], own: list[Tensor], q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+    kernel: Callable[..., None],
+    own: list[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    params: AttentionParams,
+    longest_tile: int = 512,
 ) -> None:
     batch, heads, length, head_size = q.shape
     ids, size = params.only or params.skip or (_NO_LISTS, 1)
     head_sets = max(k.shape[1], ids.shape[1])  # sets of heads with one key head and one list
     group, skips = heads // head_sets, int(params.only is None)
     enough_tasks = -(-length * batch * head_sets // (4 * torch.get_num_threads()))
-    tile = max(min(_TILE_ELEMENTS // (group * head_size), 512, enough_tasks, length), 1)
+    tile = max(min(_TILE_ELEMENTS // (group * head_size), longest_tile, enough_tasks, length), 1)
     iterator = ByKeyTile if skips or size >= _GATHER_BELOW else ByQuery
     shared = params.span.lo, params.span.hi, ids, size, skips, group, tile, float(params.scale)
-    launch(kernel, *own, dense(q), dense(k), dense(v), *shared, head_size=head_size, iterator=iterator)
+    constants: dict[str, Any] = {"head_size": head_size, "iterator": iterator}
+    if kernel is _forward and (length == 1 or longest_tile == 1 or iterator is ByQuery) and group <= 8:
+        constants["in_place"] = -(-group // -(-group // 4))
+    launch(kernel, *own, dense(q), dense(k), dense(v), *shared, **constants)
 
 
 def _like_queries(q: Tensor) -> Tensor:
@@ -210,7 +301,33 @@ def _like_queries(q: Tensor) -> Tensor:
     return q.new_empty_strided(q.shape, (length * heads * size, size, heads * size, 1))
 
 
+def _even_splits(n_tasks: int) -> int:
+    """Into how many parts to split each task, where they are too few to keep the threads evenly busy."""
+    threads = torch.get_num_threads()
+    return 1 if n_tasks >= 4 * threads else threads // math.gcd(threads, n_tasks)
+
+
+def _attend_in_splits(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, n_splits: int) -> Partial:
+    """One query as several, which each see a part of its span (Flash-Decoding, Dao et al., 2023)."""
+
+    def split() -> Span:
+        lo, hi = params.span.lo.long(), params.span.hi
+        edges = lo + (hi - lo).clamp(min=0) * torch.arange(n_splits + 1, device=lo.device) // n_splits
+        return Span(edges[:, :-1], edges[:, 1:])
+
+    parts = q.expand(-1, -1, n_splits, -1)
+    out, lse = (q.new_empty(shape, dtype=torch.float32) for shape in (parts.shape, parts.shape[:3]))
+    _launch(_forward, [out, lse], parts, k, v, params._replace(span=params.span.once(n_splits, split)), 1)
+    return Partial((lse.softmax(2)[:, :, None] @ out).to(q.dtype), lse.logsumexp(2, keepdim=True))
+
+
 def attend_llvm(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
+    if q.shape[2] == 1:
+        ids, size = params.only or (_NO_LISTS, 0)
+        n_keys = min(ids.shape[3] * size or k.shape[2], params.span.width)
+        n_splits = min(_even_splits(len(q) * max(k.shape[1], ids.shape[1])), n_keys // _KEYS_PER_SPLIT)
+        if n_splits > 1:
+            return _attend_in_splits(q, k, v, params, n_splits)
     result = Partial(_like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32))
     _launch(_forward, [*result], q, k, v, params)
     return result
@@ -228,9 +345,7 @@ def attend_sampled_llvm(q: Tensor, k: Tensor, v: Tensor, probabilities: Tensor, 
 def attend_llvm_backward(
     q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, result: Partial, grad: Partial
 ) -> tuple[Tensor, Tensor, Tensor]:
-    threads, n_heads, size = torch.get_num_threads(), len(q) * k.shape[1], q.shape[3]
-    # Where key heads are too few to keep the threads evenly busy, several threads share one and are summed afterwards.
-    n_splits = 1 if n_heads >= 4 * threads else min(threads // math.gcd(threads, n_heads), 8)
+    n_splits, size = min(_even_splits(len(q) * k.shape[1]), 8), q.shape[3]
     shape = n_splits, len(q), *k.shape[1:3], round_up(size, LANES)
     d_q, partials = _like_queries(q), [q.new_zeros(shape, dtype=torch.float32) for _ in range(2)]
     _launch(_backward, [*result, dense(grad.out), grad.lse, d_q, *partials], q, k, v, params)

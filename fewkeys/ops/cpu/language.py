@@ -103,6 +103,13 @@ def constant(x: Any, kind: str = "i64", lanes: int = 0) -> Value:
     return Value(kind, lanes, f"splat ({kind} {x})" if lanes else str(x))
 
 
+def constant_bytes(name: str, data: bytes) -> Value:
+    """A pointer to them."""
+    text = "".join(f"\\{byte:02X}" for byte in data)
+    writing.get().declarations[f'@{name} = private constant [{len(data)} x i8] c"{text}"'] = None
+    return Value("ptr", 0, f"@{name}")
+
+
 def integers(values: Iterable[int]) -> Value:
     entries = [f"i32 {x}" for x in values]
     return Value("i32", len(entries), f"<{', '.join(entries)}>")

@@ -20,6 +20,7 @@ llvm.initialize_native_asmprinter()
 # PyTorch's choice of instructions is ours too, so ATEN_CPU_CAPABILITY governs both.
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 HAS_BFLOAT_DOT = AVX512 and llvm.get_host_cpu_features().get("avx512bf16", False)
+HAS_BYTE_DOT = AVX512 and llvm.get_host_cpu_features().get("avx512vnni", False)
 LANES = 16 if AVX512 else 8
 
 # A pool of our own would compete with these threads, which spin for a while after each of PyTorch's operators.
@@ -51,7 +52,10 @@ def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None,
     """
     words, signature = [0, 0, 0], list[Any]()
     for x in arguments:
-        if isinstance(x, Tensor):
+        if type(x) is int:
+            words.append(x)
+            signature.append(int)
+        elif isinstance(x, Tensor):
             words += (x.data_ptr(), *x.shape, *x.stride())
             signature.append((x.dtype, x.ndim))
         else:

@@ -9,7 +9,8 @@ import torch
 from .language import Value, call, constant, emit, shuffle, statement, type_name, when, where, writing
 
 BFLOAT = "i16"  # kept as bits, since LLVM converts bfloat16 through library calls on most processors
-KINDS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: BFLOAT, torch.int32: "i32", torch.int64: "i64"}
+KINDS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: BFLOAT}
+KINDS |= {torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
 _BYTES = {kind: dtype.itemsize for dtype, kind in KINDS.items()}
 _LINE = 64  # bytes
 
@@ -35,7 +36,7 @@ class Array:
         used, zeros = lanes if used is None else min(used, lanes), "zeroinitializer"
         if lanes and used <= 0:
             return Value(self.kind, lanes, zeros)
-        x = emit(self.kind, used, f"load {type_name(self.kind, used)}, {self.at(index).pointer}, align 2")
+        x = emit(self.kind, used, f"load {type_name(self.kind, used)}, {self.at(index).pointer}, align 1")
         return x if used == lanes else shuffle(x, Value(x.kind, used, zeros), (min(n, used) for n in range(lanes)))
 
     def read(self, index: Any, lanes: int, used: int | None = None) -> Value:
@@ -56,12 +57,13 @@ class Array:
             x = x.cast("fptrunc" if x.kind == "float" else "trunc", self.kind)
         if used is not None and used < x.lanes:
             x = shuffle(x, x, range(used))
-        statement(f"store {x}, {self.at(index).pointer}, align 2")
+        statement(f"store {x}, {self.at(index).pointer}, align 1")
 
     def prefetch(self, count: int) -> None:
-        """Starts to load the first entries of a dense row. They need not exist."""
+        """Starts to load this many neighbouring entries. They need not exist."""
+        row = Array(self.pointer, self.kind, [None], [1])
         for index in range(0, count, _LINE // _BYTES[self.kind]):
-            call("void", 0, "llvm.prefetch.p0", self.at(index).pointer, *(constant(x, "i32") for x in (0, 3, 1)))
+            call("void", 0, "llvm.prefetch.p0", row.at(index).pointer, *(constant(x, "i32") for x in (0, 3, 1)))
 
     def __getitem__(self, index: Any) -> Value:
         return self.read(index, 0)

@@ -11,17 +11,12 @@ from ..types import EMPTY, Probes
 from .language import Value, Variable, constant, integers, loop, maximum, minimum, reduce_lanes, repeat, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
-from .tile_math import KEY_TILE, LOG2_E, Operands, exp2, floats, round_up
+from .tile_math import KEY_TILE, LOG2_E, Operands, exp2, floats, rough_exp2, round_up
 
 _HEIGHT = 4  # probes per product; it divides their number
 _COLUMNS = range(0, KEY_TILE, LANES)
 _LOWEST, _HIGHEST = -60, 100  # exponents, between which sums neither underflow nor overflow
 _MOST_PASSES = 32  # an infinite logit would overflow for ever
-
-
-def _rough_exp2(x: Value) -> Value:
-    """Within 6%, by writing x into a float's exponent and fraction (Schraudolph, 1999)."""
-    return (x * 2**23 + 127 * 2**23).cast("fptosi", "i32").bits_as("float")
 
 
 class _ProbeSet:
@@ -59,7 +54,7 @@ class _ProbeSet:
 
         def keep(n: Value, is_masked: bool, row: Value, column: int, logits: Value) -> None:
             x = minimum(maximum(logits - _get(self.shifts.at(row)), _LOWEST), _HIGHEST)
-            x = _rough_exp2(x) if self.operands.paired else exp2(x)
+            x = rough_exp2(x) if self.operands.paired else exp2(x)
             if is_masked:
                 x = where(integers(range(LANES)) < (stops[row] - n * KEY_TILE - column).cast("trunc", "i32"), x, 0)
             self.operands.write_weights(self.weights.at(n, row), column, x)
@@ -136,5 +131,5 @@ def _probe(
 def probe_llvm(probes: Probes, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     by_key = k.new_zeros(len(probes.q), round_up(k.shape[1], KEY_TILE), dtype=torch.float32)
     by_probe = by_key.new_empty(probes.q.shape[:2])
-    launch(_probe, by_key, by_probe, dense(probes.q), *probes[1:], dense(k), float(scale), size=k.shape[2])
+    launch(_probe, by_key, by_probe, dense(probes.q), *probes[1:], dense(k), float(scale), size=probes.q.shape[2])
     return by_key[:, : k.shape[1]], by_probe

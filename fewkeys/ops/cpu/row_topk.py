@@ -1,7 +1,22 @@
 """Top-k of one row of scores, by bisection on the k-th highest rather than by sorting."""
 
+import operator
+
 from ..types import MIN_PROBABILITY
-from .language import Value, Variable, call, constant, integers, loop, maximum, repeat, when, where
+from .language import (
+    Value,
+    Variable,
+    call,
+    constant,
+    constant_bytes,
+    integers,
+    loop,
+    maximum,
+    reduce_lanes,
+    repeat,
+    when,
+    where,
+)
 from .launch import AVX512, LANES
 from .memory import Array, scratch
 from .tile_math import round_up
@@ -16,10 +31,21 @@ def _ordered_bits(scores: Array, index: Value, lanes: int) -> Value:
 
 
 def _count_from(ranks: Array, length: Value, threshold: Value) -> Value:
-    total, thresholds = Variable(0), threshold.cast("trunc", "i32").broadcast(LANES)
+    n_below, thresholds = Variable(constant(0, "i32", LANES)), threshold.cast("trunc", "i32").broadcast(LANES)
     for n in loop(0, length, LANES):
-        total.value += (ranks.read(n, LANES) >= thresholds).count()
-    return total.value
+        n_below.value -= (ranks.read(n, LANES) < thresholds).cast("sext", "i32")
+    return round_up(length, LANES) - reduce_lanes(operator.add, n_below.value).cast("sext", "i64")
+
+
+def _write_kept(positions: Array, first: Value, kept: Value) -> None:
+    """Writes `first` plus the number of each lane that is kept, and perhaps garbage up to LANES entries."""
+    first = first.cast("trunc", "i32")
+    if AVX512:
+        call("void", 0, "llvm.masked.compressstore.v16i32", integers(range(LANES)) + first, positions.pointer, kept)
+        return
+    lanes = (bytes(n for n in range(8) if mask >> n & 1).ljust(8, b"\0") for mask in range(256))
+    table = Array(constant_bytes("set_bits", b"".join(lanes)), "i8", [256, 8], [8, 1])
+    positions.write(0, table.at(kept.bits_as("i8", 0).cast("zext", "i64")).read(0, 8).cast("zext", "i32") + first)
 
 
 def _find_threshold(ranks: Array, length: Value, count: Value) -> Value:
@@ -75,11 +101,8 @@ class RowTopK:
         length = Variable(0)
         for n in loop(lo, hi, LANES):
             kept = _ordered_bits(scores, n, LANES) >= thresholds
-            with when(constant(1, "i1") if AVX512 else kept.count() > 0):  # only AVX-512 compresses in one instruction
-                positions = integers(range(LANES)) + n.cast("trunc", "i32")
-                end = self.positions.at(length.value).pointer
-                call("void", 0, f"llvm.masked.compressstore.v{LANES}i32", positions, end, kept)
-                length.value += kept.count()
+            _write_kept(Array(self.positions.at(length.value).pointer, "i32", [None], [1]), n, kept)
+            length.value += kept.count()
         for n in loop(0, length.value):
             self.ranks[n] = _ordered_bits(scores, self.positions[n], 0)
         self.ranks.write(length.value, lowest)

@@ -1,5 +1,6 @@
 """Top-k selection. Each thread holds the logits of a few queries at a time."""
 
+import functools
 import operator
 from typing import Any
 
@@ -39,8 +40,13 @@ class _Scorer:
         for row, index in tile.rows():
             self.operands.copy(self.q.at(*index), self.queries.at(row))
         keys, last = tile.shared(self.k, self.heads), self.k.shape[2] - 1
+
+        def key(first: Value, n: Value) -> Array:
+            keys.at(first + n + KEY_TILE).prefetch(self.operands.size)
+            return keys.at(minimum(first + n, last))
+
         for first in span.key_tiles(tile):
-            self.operands.pack_by_channel(lambda n, first=first: keys.at(minimum(first + n, last)), self.keys)  # type: ignore[misc]
+            self.operands.pack_by_channel(functools.partial(key, first), self.keys)
             for n in loop(0, tile.length * tile.group, HEIGHT):
                 rows = [n + step for step in range(HEIGHT)]
                 targets = [self.logits.at(row, first).words() for row in rows]

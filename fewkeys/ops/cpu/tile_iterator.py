@@ -81,6 +81,10 @@ class TileIterator:
     def key_tiles(self, tile: QueryTile, heads: Value) -> Iterator[None]:
         raise NotImplementedError
 
+    def upcoming(self, n: Value) -> Value:
+        """The key that will most likely follow `keys[n]`, for prefetching."""
+        return self.keys[n] + KEY_TILE
+
     def row_batches(self, size: int) -> Iterator[tuple[Value, Value]]:
         """The start and length of each batch of `rows` whose logits are held at once."""
         for first in loop(0, self.count.value, size):
@@ -147,7 +151,10 @@ class ByQuery(TileIterator):
 
     def __init__(self, span: Bounds, ids: Array, size: Value, skips: Value, length: Value, group: Value) -> None:
         super().__init__(span, ids, size, skips, length, group)
-        self.gathered = scratch("i64", ids.shape[3] * size + 1)
+        self.gathered = scratch("i64", ids.shape[3] * size + 2 * KEY_TILE)
+
+    def upcoming(self, n: Value) -> Value:
+        return self.gathered[self.first + KEY_TILE + n]
 
     def key_tiles(self, tile: QueryTile, heads: Value) -> Iterator[None]:
         ids = tile.shared(self.ids, heads)
@@ -161,6 +168,7 @@ class ByQuery(TileIterator):
             for first in loop(0, found.value, KEY_TILE):
                 for n in loop(0, KEY_TILE):
                     self.keys[n] = self.gathered[minimum(first + n, found.value - 1)]
+                self.first = first
                 self._add_query(tile, query, _bits_below(found.value - first))
                 yield from self._yield_tile()
 
@@ -170,7 +178,7 @@ class BySample(TileIterator):
 
     def __init__(self, span: Bounds, ids: Array, size: Value, skips: Value, length: Value, group: Value) -> None:
         super().__init__(span, ids, size, skips, length, group)
-        self.length, self.gathered = length, scratch("i32", ids.shape[3] + 1)
+        self.length, self.gathered = length, scratch("i32", ids.shape[3] + 2 * KEY_TILE)
         self.bias = scratch("float", KEY_TILE)
         for row in loop(0, self.spare_row):
             self.rows[row] = row
@@ -185,8 +193,10 @@ class BySample(TileIterator):
                 self.keys[n] = key = self.gathered[minimum(first + n, found.value - 1)]
                 bias = call("float", 0, "llvm.log2.f32", probabilities[key]) * -1
                 self.bias[n] = where(first + n < found.value, bias, -float("inf"))
-            self.count.value = self.spare_row
+            self.first, self.count.value = first, self.spare_row
             yield from self._yield_tile()
+
+    upcoming = ByQuery.upcoming
 
     def mask_or_bias(self, n: Value, column: int, logits: Value) -> Value:
         """Adds -log2(probability) to each logit, and -inf past the last drawn key."""

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..quantization import is_quantized
 from ..types import EMPTY, AttentionParams, Partial
 from .key_ranges import KeyRange, key_ranges
-from .tile import Tiles
+from .tile import Tiles, keys_at_once
 
 
-def _tiles(q: Tensor, params: AttentionParams) -> Iterator[tuple[KeyRange, slice, Tensor | None]]:
+def _tiles(q: Tensor, k: Tensor, params: AttentionParams) -> Iterator[tuple[KeyRange, slice, Tensor | None]]:
     """Each tile of queries with each slice of its keys, and their mask (rows, Hkv or 1, t, n) if they need one."""
     tile, scores_per_head = (128, 2**18) if q.device.type == "cpu" else (1024, 2**22)
     width = scores_per_head // min(tile, q.shape[2])
+    if is_quantized(k):
+        width = min(width, keys_at_once(k))
     for key_range in key_ranges(params.span, tile):
         for first in range(key_range.first, key_range.stop, width):
             stop, visible = min(first + width, key_range.stop), None
@@ -38,7 +41,7 @@ def _unlisted(ids: Tensor, size: int, first: int, stop: int) -> Tensor:
 def attend_band(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, result: Partial) -> None:
     tiles = Tiles(params, q.device)
     q, out, lse = (x.unflatten(1, (k.shape[1], -1)) for x in (q, *result))
-    for key_range, keys, visible in _tiles(q[:, 0], params):
+    for key_range, keys, visible in _tiles(q[:, 0], k, params):
         query_index = key_range.rows, slice(None), slice(None), key_range.queries
         part = tiles.forward(q[query_index], k[key_range.rows, :, keys], v[key_range.rows, :, keys], visible)
         if keys.start == key_range.first:
@@ -57,7 +60,7 @@ def attend_band_backward(
     tiles = Tiles(params, q.device)
     d_q, d_k, d_v = grads
     q, d_q, *per_query = (x.unflatten(1, (k.shape[1], -1)) for x in (q, d_q, *per_query))
-    for key_range, keys, visible in _tiles(q[:, 0], params):
+    for key_range, keys, visible in _tiles(q[:, 0], k, params):
         query_index = (key_range.rows, slice(None), slice(None), key_range.queries)
         key_index = (key_range.rows, slice(None), keys)
         parts = tiles.backward(

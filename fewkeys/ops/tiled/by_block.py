@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..quantization import dequantize
 from ..types import EMPTY, AttentionParams, Partial, accumulation_dtype
 from .tile import Tiles
 
@@ -97,7 +98,7 @@ def attend_by_block(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, re
     scratch = result.lse.new_empty(0)  # reused, since fresh pages cost more than the work done on them
     for chunk in _sorted_chunks(q, k, params):
         table = q[chunk.query_index].to(result.lse.dtype).flatten(0, 1)
-        keys, values = _in_blocks(k[chunk.key_index], size), _in_blocks(v[chunk.key_index], size)
+        keys, values = (_in_blocks(dequantize(x[chunk.key_index], q.dtype), size) for x in (k, v))
         lse = table.new_full((len(chunk.blocks) + 1, 1, *chunk.query_rows.shape[1:]), EMPTY)
         needed = lse.numel() * q.shape[3]
         if len(scratch) < needed:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from ..quantization import dequantize
 from ..types import Partial, Probes, accumulation_dtype
 
 
 def probe_tiled(probes: Probes, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    k = k.to(accumulation_dtype(k.dtype))
+    k = dequantize(k, probes.q.dtype).to(accumulation_dtype(probes.q.dtype))
     by_key, by_probe = k.new_zeros(len(probes.q), k.shape[1]), k.new_empty(probes.q.shape[:2])
     for n, (q, head, stops, (far_first, far_stop)) in enumerate(zip(*probes, strict=True)):
         first, stop = int(stops.min()), int(stops.max())
@@ -24,7 +25,8 @@ def attend_sampled_tiled(q: Tensor, k: Tensor, v: Tensor, probabilities: Tensor,
     for head, by_tile in enumerate(probabilities):
         for tile, drawn in enumerate(by_tile):
             keys = drawn.nonzero()[:, 0]
-            operands = q[head, :, tile].flatten(0, 1), k[head].index_select(0, keys), v[head].index_select(0, keys)
+            gathered = (dequantize(x[head].index_select(0, keys), q.dtype) for x in (k, v))
+            operands = q[head, :, tile].flatten(0, 1), *gathered
             own_out, own_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 *(x[None, None] for x in operands), attn_mask=-drawn[keys].log()[None, None, None], scale=scale
             )

@@ -7,8 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..quantization import dequantize
 from ..types import EMPTY, MIN_PROBABILITY, ScoringHeads, Span, TopK, accumulation_dtype
 from .key_ranges import KeyRange, key_ranges
+from .tile import keys_at_once
+
+_FEW_QUERIES = 16  # they make one tile
 
 
 def top_positions(scores: Tensor, count: int) -> Tensor:
@@ -45,20 +49,28 @@ def _mask_outside(scores: Tensor, span: Span, first: int, key_range: KeyRange, f
             scores[..., lo - first : hi - first].masked_fill_(~seen, fill)
 
 
+def _widened(k: Tensor, q: Tensor) -> Tensor:
+    return dequantize(k, q.dtype).to(accumulation_dtype(q.dtype))
+
+
 def _logits(scorer: ScoringHeads, key_range: KeyRange, scale: float) -> Tensor:
     k = scorer.k[key_range.rows, :, key_range.first : key_range.stop]
-    q = scorer.q[key_range.rows, :, key_range.queries].to(k.dtype) * scale
-    return (q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT).view(*q.shape[:3], -1)
+    q = scorer.q[key_range.rows, :, key_range.queries].to(accumulation_dtype(scorer.q.dtype)) * scale
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[3])
+    if k.dtype == q.dtype:
+        return (grouped @ k.mT).view(*q.shape[:3], -1)
+    parts = [grouped @ _widened(part, scorer.q).mT for part in k.split(keys_at_once(k), 2)]
+    return torch.cat(parts, 3).view(*q.shape[:3], -1)
 
 
 def _summed_probabilities(
     scorers: list[tuple[ScoringHeads, KeyRange]], topk: TopK, key_range: KeyRange, scale: float, log: bool
 ) -> Tensor:
     """(rows, lists, t, the range's candidates): the heads' summed softmax, or its logarithm."""
-    q, k, *_ = scorers[-1][0]
+    q = scorers[-1][0].q
     first, width = key_range.first * topk.pool, (key_range.stop - key_range.first) * topk.pool
     rows, _, length, _ = q[key_range.rows, :, key_range.queries].shape
-    scores = k.new_full((rows, topk.lists or 1, length, width), EMPTY if log else 0)
+    scores = q.new_full((rows, topk.lists or 1, length, width), EMPTY if log else 0, dtype=accumulation_dtype(q.dtype))
     add = torch.logaddexp if log else torch.add
     for scorer, own in scorers:
         logits = _logits(scorer, own, scale)
@@ -97,9 +109,10 @@ def select_tiled(scorers: list[ScoringHeads], topk: TopK, scale: float) -> Tenso
     if len({len(span.lo) for span in spans}) > 1:  # the tiles of all must line up
         candidates, *spans = (Span(span.lo.expand(batch, -1), span.hi) for span in spans)
         scorers = [scorer._replace(span=span) for scorer, span in zip(scorers, spans, strict=True)]
-    scorers = [scorer._replace(k=scorer.k.to(accumulation_dtype(k.dtype))) for scorer in scorers]
+    if length > _FEW_QUERIES:  # once for all tiles
+        scorers = [scorer._replace(k=_widened(scorer.k, q)) for scorer in scorers]
     budget = 2**21 if q.device.type == "cpu" else 2**27
-    tile = min(max(budget // (heads * k.shape[2] * batch // len(candidates.lo)), 16), 512)
+    tile = min(max(budget // (heads * k.shape[2] * batch // len(candidates.lo)), _FEW_QUERIES), 512)
     ranges = [{(e.rows.start, e.queries.start): e for e in key_ranges(scorer.span, tile)} for scorer in scorers]
     picks = q.new_full((batch, lists or heads, length, count), -1, dtype=torch.int32)
     for key_range in key_ranges(candidates, tile):

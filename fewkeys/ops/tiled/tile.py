@@ -9,9 +9,15 @@ import math
 import torch
 from torch import Tensor
 
+from ..quantization import dequantize
 from ..types import EMPTY, AttentionParams, Partial, accumulation_dtype
 
 _FUSED_FROM_KEYS = 96  # below this, two matrix products beat PyTorch's fused CPU kernel
+
+
+def keys_at_once(k: Tensor) -> int:
+    """How many of k (B, Hkv, N, D) to convert to another type at a time."""
+    return max((2**19 if k.is_cpu else 2**25) // (k.numel() // k.shape[2]), 256)
 
 
 class Tiles:
@@ -22,6 +28,7 @@ class Tiles:
         self.generator = torch.Generator(device).manual_seed(params.seed) if params.dropout else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Partial:
+        k, v = dequantize(k, q.dtype), dequantize(v, q.dtype)
         if q.device.type == "cpu" and not self.dropout and k.shape[2] >= _FUSED_FROM_KEYS:
             bias = None if visible is None else _bias(visible, q).expand(-1, -1, *q.shape[2:4], -1).flatten(2, 3)
             out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(

@@ -1,0 +1,98 @@
+"""Faster 16-bit linear layers on a CPU, for the length of a call of `generate`.
+
+A decode step mostly reads weights, which PyTorch's 16-bit products do at half the speed of memory. With AVX2 alone,
+they are also eight times slower than float32's for a prompt.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..ops.cpu.support import llvm_obstacle
+from ..ops.custom_ops import linear
+
+_WIDENS = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_MOST_TOKENS = 128 if _WIDENS else 8  # for our kernel
+_FEWEST_WEIGHTS = 2**16  # a smaller model would wait longer for the compiler than for its products
+_WIDENED_AT_ONCE = 2**22  # weights
+_PLAIN = (Tensor, nn.Parameter)
+
+_lock = threading.Lock()
+_users: Counter[nn.Module] = Counter()  # the calls that are running on each layer
+
+
+@torch.compiler.assume_constant_result
+def _has_kernel() -> bool:
+    return llvm_obstacle() is None
+
+
+def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
+    return type(x) in _PLAIN and x.is_cpu and x.dtype is dtype
+
+
+def _suits(weight: Tensor) -> bool:
+    is_narrow = (dtype := weight.dtype) is torch.bfloat16 or dtype is torch.float16
+    is_large = weight.ndim == 2 and weight.numel() >= _FEWEST_WEIGHTS
+    return is_narrow and is_large and _is_plain(weight, dtype) and weight.is_contiguous()
+
+
+def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out, wide = x.new_empty(*x.shape[:-1], len(weight)), x.float()
+    for first in range(0, len(weight), step := _WIDENED_AT_ONCE // weight.shape[1] + 1):
+        rows = slice(first, first + step)
+        out[..., rows] = F.linear(wide, weight[rows].float(), None if bias is None else bias[rows].float())
+    return out
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the arguments are what the kernel takes them for. `F.linear` raises for those that are wrong."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not _suits(weight):
+        return False
+    n_rows, width = weight.shape
+    if bias is not None and not (_is_plain(bias, weight.dtype) and bias.shape == (n_rows,) and bias.is_contiguous()):
+        return False
+    return _is_plain(x, weight.dtype) and x.shape[-1:] == (width,)
+
+
+def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, up to the order of its sums."""
+    if _fits(x, weight, bias):
+        width = x.shape[-1]
+        n_tokens = x.numel() // width
+        if 0 < n_tokens <= _MOST_TOKENS and width % 32 == 0 and _has_kernel():
+            return linear(x, weight, bias)
+        if _WIDENS and n_tokens > 8:
+            return _linear_in_float32(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return fast_linear(input, self.weight, self.bias)
+
+
+@contextmanager
+def fast_linear_layers(model: nn.Module) -> Iterator[None]:
+    """The layers are plain ones again afterwards, since quantisers and adapters go by their exact class."""
+    layers: list[nn.Module] = [
+        x for x in model.modules() if type(x) in (nn.Linear, FastLinear) and _suits(cast(Tensor, x.weight))
+    ]
+    with _lock:
+        _users.update(layers)
+        for layer in layers:
+            layer.__class__ = FastLinear
+    try:
+        yield
+    finally:
+        with _lock:
+            _users.subtract(layers)
+            for layer in layers:
+                if not _users[layer]:
+                    layer.__class__ = nn.Linear
+                    del _users[layer]

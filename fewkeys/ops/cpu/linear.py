@@ -1,0 +1,72 @@
+"""A linear layer for the few tokens of a decode step, whose time is that of reading its weights."""
+
+import functools
+import itertools
+import operator
+
+import torch
+from torch import Tensor
+
+from .language import Value, Variable, loop, minimum, reduce_lanes
+from .launch import AVX512, HAS_BFLOAT_DOT, LANES, launch, tasks
+from .memory import BFLOAT, KINDS, Array, scratch
+from .tile_math import add_product, floats, round_up
+
+_TOKENS = 8 if AVX512 else 4  # per pass over a few rows of the weights, which stay in the first-level cache
+_TASK = 2**20  # weights; memory is fastest when each thread reads one long stretch of it
+
+
+def _linear(*numbers: Value, dtype: torch.dtype, has_bias: bool, n_tokens: int) -> None:
+    """out (M, N) = x (M, K) weight (N, K)^T + bias, `n_tokens` at a time. K is a multiple of 32.
+
+    It takes the addresses of dense tensors, since a step calls it hundreds of times and describing them adds up.
+    """
+    *addresses, m, n_rows, width, per_task = numbers
+    shapes = [m, n_rows], [m, width], [n_rows, width], [n_rows]
+    out, x, weight, bias = (
+        Array(address.cast("inttoptr", "ptr"), KINDS[dtype], shape, [*shape[1:], 1])
+        for address, shape in zip(addresses, shapes, strict=True)
+    )
+    paired, height = HAS_BFLOAT_DOT and weight.kind == BFLOAT, min(n_tokens, 3)
+    step = LANES * (1 + paired)
+
+    def read(row: Array, column: Value) -> Value:
+        return (row.read_bits if paired else row.read)(column, step)
+
+    inputs = x if paired else scratch("float", x.shape[0], width)
+    if not paired:
+        for token in loop(0, x.shape[0]):
+            for column in loop(0, width, step):
+                inputs.at(token).write(column, read(x.at(token), column))
+    n_chains = 4 if n_tokens == 1 and not AVX512 else 1  # a lone sum would wait for each addition
+    for task in tasks(round_up(n_rows, per_task) // per_task):
+        stop = minimum((task + 1) * per_task, n_rows)
+        for first in loop(task * per_task, stop, height):
+            rows = [minimum(first + n, stop - 1) for n in range(height)]
+            for first_token in loop(0, x.shape[0], n_tokens):
+                tokens = [minimum(first_token + n, x.shape[0] - 1) for n in range(n_tokens)]
+                sums = [[[Variable(floats(0)) for _ in rows] for _ in tokens] for _ in range(n_chains)]
+                for start in loop(0, width, step * n_chains):
+                    if height > 1:  # the next rows, in the order in which they lie
+                        weight.at(first + height, start * height).prefetch(step * height)
+                    for chain, chain_sums in enumerate(sums):
+                        weights = [read(weight.at(row), start + chain * step) for row in rows]
+                        for token, token_sums in zip(tokens, chain_sums, strict=True):
+                            vector = read(inputs.at(token), start + chain * step)
+                            for total, row_weights in zip(token_sums, weights, strict=True):
+                                total.value = add_product(total.value, row_weights, vector, paired)
+                for (i, token), (j, row) in itertools.product(enumerate(tokens), enumerate(rows)):
+                    lanes = functools.reduce(operator.add, (chain_sums[i][j].value for chain_sums in sums))
+                    result = reduce_lanes(operator.add, lanes)
+                    out.at(token)[row] = result + bias[row] if has_bias else result
+
+
+def linear_llvm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """All three have one type, and the last two are contiguous."""
+    x, (n_rows, width) = x.contiguous(), weight.shape
+    out, m = x.new_empty(*x.shape[:-1], n_rows), x.numel() // width
+    addresses = out.data_ptr(), x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
+    per_task = min(-(-n_rows // torch.get_num_threads()), _TASK // width + 1)
+    n_tokens = min(1 << (m - 1).bit_length(), _TOKENS)
+    launch(_linear, *addresses, m, n_rows, width, per_task, dtype=x.dtype, has_bias=bias is not None, n_tokens=n_tokens)
+    return out

@@ -1,0 +1,55 @@
+"""How new tokens pick their keys after a long prompt, under `strict_budget=False`."""
+
+import pytest
+import torch
+from transformers import AttentionInterface
+
+from fewkeys.compat import CACHE_NAME
+from fewkeys.ops.cpu.support import llvm_obstacle
+from tests.prefill.test_generate import SIZES, TOKENS, by_name, generate, generated, mechanism  # noqa: F401
+from tests.stock.families import assert_close, logits, tiny_model
+
+N_PICKS = {"nsa": 16, "memory_sparse": 5}
+N_RECENT = {"nsa": 5, "memory_sparse": 3}
+
+
+def by_the_rule(name, tokens):
+    """Dense attention for the prompt. Each later token reads the newest keys, and the best by summed probability."""
+
+    def attend(module, q, k, v, attention_mask, scaling, **_):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        for i in range(TOKENS.shape[1], q.shape[2]):
+            scores, n_older = (q[0, :, i, None] @ k[0, :, : i + 1].mT)[:, 0] * scaling, i + 1 - N_RECENT[name]
+            for heads in torch.arange(4).split(2 if name == "nsa" else 4):
+                best = scores[heads].softmax(1).sum(0)[:n_older].topk(N_PICKS[name]).indices
+                read = torch.cat([best, torch.arange(n_older, i + 1)])
+                out[0, heads, i] = (scores[heads][:, None, read].softmax(2) @ v[0, heads][:, read])[:, 0]
+        return out.transpose(1, 2), None
+
+    AttentionInterface.register("by_the_rule", attend)
+    return logits(tiny_model("llama", "by_the_rule", **SIZES).double(), tokens)[:, TOKENS.shape[1] - 1 :]
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_a_new_token_reads_the_best_single_keys(mechanism, cache):  # noqa: F811
+    budget = {"index_topk_freq": 1} if mechanism == "memory_sparse" else {}
+    model = by_name(mechanism, prefill_threshold=0, **budget).double()  # so that it ranks the keys themselves
+    output = generate(model, max_new_tokens=4, min_new_tokens=4, cache_implementation=cache)
+    assert_close(torch.stack(output.logits, 1).double(), by_the_rule(mechanism, output.sequences[:, :-1]))
+
+
+@pytest.mark.skipif(llvm_obstacle() is not None, reason="the CPU kernels cannot run here")
+def test_the_copy_of_the_keys_is_made_again_after_an_edit_and_a_reload(mechanism, tmp_path):  # noqa: F811
+    model, edited = by_name(mechanism), TOKENS.where(torch.arange(2500) < 2176, TOKENS.flip(1))
+    cache, expected = generate(model, cache=model.cache_class(model.config))[CACHE_NAME], generated(model, edited)
+    assert cache.layers[0].tensors["key_codes"].any()
+    assert_close(generated(model, edited, cache=cache), expected)
+    cache.save(tmp_path / "cache")
+    assert_close(generated(model, edited, cache=model.cache_class.load(tmp_path / "cache", model)), expected)
+
+
+def test_an_int8_cache_takes_both_fast_paths(mechanism):  # noqa: F811
+    budget = {"nsa_select_topk": 450} if mechanism == "nsa" else {"sparse_topk": 1800, "index_topk_freq": 1}
+    small, plain = (generated(by_name(mechanism, **budget, cache_dtype=x)) for x in ("int8", None))
+    assert 0 < (small - plain).abs().max() < 0.05 * plain.std()
