@@ -7,11 +7,14 @@ IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(s
 
 .PHONY: demo test outside lint install dev always
 
-# The prompt is the language reference's chapter on types, which ships with Python.
+# Two chapters of the language reference, which ships with Python. OPTIONS=--compare also times stock attention.
 demo: install
-	$(BIN)/python -X utf8 -c 'from pydoc_data.topics import topics; print(topics["types"])' > .venv/demo.txt
-	$(BIN)/fewkeys generate HuggingFaceTB/SmolLM2-135M-Instruct --attention nsa \
-		--prompt-file .venv/demo.txt --max-prompt-tokens 8000
+	$(BIN)/python -X utf8 -c 'from pydoc_data.topics import topics as t; print(t["execmodel"], t["specialnames"], sep="\n")' \
+		> .venv/demo.txt
+	$(BIN)/fewkeys ask ibm-granite/granite-4.0-350m \
+		"Complete this line from the text: class AustralianPhilosopher(Philosopher, default_name=" \
+		--document .venv/demo.txt $(OPTIONS)
+	grep -n AustralianPhilosopher .venv/demo.txt
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(TESTS)

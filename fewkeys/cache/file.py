@@ -21,7 +21,7 @@ _AGAIN = "Read the prompt again, and call cache.save."
 
 def write_cache_file(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
     """The file appears whole or not at all, replaces only another cache, and is readable by its owner alone."""
-    if path.exists() and _VERSION_KEY not in _metadata(path):
+    if path.exists() and not is_cache_file(path):
         raise FileExistsError(f"{path} exists and is not a saved cache. Choose another name, or remove it.")
     path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps(header)
@@ -52,6 +52,16 @@ def read_cache_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any], int]
     if (version != "1" or "checksum" in metadata) and metadata.get("checksum") != _checksum(tensors, text):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum. {_AGAIN}")
     return tensors, json.loads(text), int(version)
+
+
+def is_cache_file(path: Path) -> bool:
+    """Of any format. Its checksum is not compared."""
+    return path.is_file() and _VERSION_KEY in _metadata(path)
+
+
+def read_cache_header(path: Path) -> dict[str, Any]:
+    """Without reading the tensors."""
+    return json.loads(_metadata(path)["header"])
 
 
 def _checksum(tensors: dict[str, Tensor], header: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.generation.streamers import BaseStreamer
 
 from ..cache.base import FewKeysCache
-from ..cache.file import _VERSION_KEY, _metadata
+from ..cache.file import is_cache_file, read_cache_header
 from ..compat import CACHE_NAME
 from ..configuration.stock import rope_limit
 from ..evaluation.models import prompt_keys_read
@@ -30,7 +31,7 @@ def check_cache_file(path: Path) -> None:
     """Raises now for what saving would refuse only after the reading."""
     if not path.exists():
         _check_writable(path)
-    elif not (path.is_file() and _VERSION_KEY in _metadata(path)):
+    elif not is_cache_file(path):
         raise ValueError(f"{path} exists and is not a saved cache, or not a whole one. Give --cache another name.")
 
 
@@ -56,6 +57,7 @@ class Reading:
 
     def read(self) -> None:
         """Takes what the file has, and reads the rest."""
+        start = perf_counter()
         if self.path and self.path.exists():
             try:
                 self.cache = self._load(self.path)
@@ -64,8 +66,8 @@ class Reading:
                 note(f"{self.path} is of no use here, and will be replaced. {cause}.")
         n_tokens, n_cached, n_shared = len(self.tokens), self.cache.get_seq_length(), self._n_shared()
         if n_shared == n_tokens == n_cached:
-            self.n_reused = n_tokens
-            note(f"Took all {n_tokens:,} tokens from {self.path}.")
+            self.n_reused, self.seconds = n_tokens, perf_counter() - start
+            note(f"Took all {n_tokens:,} tokens from {self.path} in {self.seconds:.1f} s.")
             return
         if self.path:
             _check_writable(self.path)
@@ -108,7 +110,7 @@ class Reading:
 
     def _load(self, path: Path) -> FewKeysCache:
         cache = type(self.cache).load(path, self.model)
-        saved = json.loads(_metadata(path)["header"])["model"]["settings"]
+        saved = read_cache_header(path)["model"]["settings"]
         for name, value in saved.get("reading", {}).items():
             if value != self.rule.get(name):
                 raise ValueError(f"It was read with {name}={value}")
