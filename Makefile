@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TESTS ?= tests
+OPTIONS =
 # Prints the same for a Python and for a virtual environment that it made. Fails if it is too old.
 IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(sys.version_info < (3, 11))
 

@@ -119,6 +119,16 @@ def test_each_question_gets_its_own_answer_from_one_reading(command, answer, for
     assert sum(forwards) < len(DOCUMENT)
 
 
+@pytest.mark.parametrize("mechanism", ["memory_sparse", "dense", "window"])
+def test_other_mechanisms_answer_as_in_one_reading(command, mechanism):
+    prompt = torch.tensor([[*START, 5, 6, EOS, ASSISTANT]])
+    said = fewkeys.convert("chat", mechanism).generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4)
+    expected = chat_tokenizer().decode(said[0, prompt.shape[1] :], skip_special_tokens=True) + "\n"
+    for words_of_reading in "Read them", "Took all":
+        out, err = command(f"{CACHED} --attention {mechanism}")
+        assert out == expected and words_of_reading in err
+
+
 def test_the_document_is_read_once_and_matters(command, answer, forwards):
     out, err = command(f"{ASK} --seed 0 w7")
     assert [n for n in forwards if n > 1] == [len(START), 4, 3]
