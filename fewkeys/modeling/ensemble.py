@@ -110,7 +110,7 @@ class BottleneckedEnsembleAttention(nn.Module):
         backend = self.config.backend
         k, v, *_ = store.extend(rotation.apply(k, backend), v, layout)
         dropout = self.config.attention_dropout if self.training else 0.0
-        ops = Primitives(backend, q, dropout=dropout, n_keys=layout.n_slots * store.round)
+        ops = Primitives(backend, q.unflatten(0, positions.shape[:2])[:, :, 0], None, dropout, layout.n_slots * store.round)
         return ops.window(rotation.apply(q, backend), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
 
     def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> tuple[MoSRAHLayer, Layout]:

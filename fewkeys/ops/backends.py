@@ -16,7 +16,8 @@ from .types import AttentionParams, Partial, Probes, ScoringHeads, TopK
 
 _KERNEL_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KERNEL_MAX_HEAD_SIZE = 256
-_LLVM_FROM_KEYS = 256  # a shorter input would wait longer for the compiler than for its attention
+# A toy model on a short input would wait longer for the compiler than for its attention.
+_LLVM_FROM_KEYS, _LLVM_FROM_WIDTH = 256, 256
 
 
 class Backend(NamedTuple):
@@ -74,7 +75,7 @@ def resolve_backend(name: str, q: Tensor, dropout: float, n_keys: int) -> str:
     """The back end that will run. One that is asked for by name runs or raises."""
     if name == "auto":
         kernels = "triton" if q.is_cuda else "llvm"
-        worthwhile = q.is_cuda or n_keys >= _LLVM_FROM_KEYS
+        worthwhile = q.is_cuda or n_keys >= _LLVM_FROM_KEYS or q.shape[1] * q.shape[3] >= _LLVM_FROM_WIDTH
         return kernels if worthwhile and _obstacle(kernels, q, dropout) is None else "tiled"
     if name in ("triton", "llvm") and (obstacle := _obstacle(name, q, dropout)):
         raise ValueError(f'attention_backend="{name}" cannot run: {obstacle}. Use "auto" or "tiled".')
