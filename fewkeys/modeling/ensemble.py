@@ -10,10 +10,13 @@ from transformers import initialization as init
 
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
+from ..ops.backends import resolve_backend
 from ..ops.dispatch import Routes, move
 from ..ops.layout import Layout, assign_slots
+from ..ops.modes import is_transformed
 from ..ops.primitives import Primitives
 from ..ops.types import Memo
+from .linear import is_faster_in_float32
 from .rope import Rope
 
 
@@ -77,7 +80,7 @@ class BottleneckedEnsembleAttention(nn.Module):
         if heads is None:
             return _project(out, self.o_proj).sum(1, dtype=out.dtype)
         chosen = out[:, :, 0].take_along_dim(heads[..., None], 1)
-        return _project_chosen(chosen, [self.o_proj], heads).sum(1, keepdim=True, dtype=out.dtype)
+        return self._project_chosen(chosen, [self.o_proj], heads).sum(1, keepdim=True, dtype=out.dtype)
 
     def _project_in(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each (B * L, 1, T, D)."""
@@ -90,11 +93,32 @@ class BottleneckedEnsembleAttention(nn.Module):
 
     def _project_step(self, x: Tensor, heads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The same for one token (B, 1, d), and zero but in its own heads."""
-        chosen = _project_chosen(x.expand(*heads.shape, -1), [self.q_proj, self.k_proj, self.v_proj], heads)
+        chosen = self._project_chosen(x.expand(*heads.shape, -1), [self.q_proj, self.k_proj, self.v_proj], heads)
         everywhere = chosen.new_zeros(x.shape[0], self.q_proj.shape[0], chosen.shape[2])
         everywhere = everywhere.scatter(1, heads[..., None].expand_as(chosen), chosen)
         q, k, v = everywhere.view(-1, 1, 1, chosen.shape[2]).chunk(3, 3)
         return q, k, v
+
+    def _project_chosen(self, x: Tensor, weights: list[Tensor], heads: Tensor) -> Tensor:
+        """(B, K, m) by the matrices of `heads` in each of the weights (L, m, n), with the results side by side."""
+        is_inference = x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        if is_inference and not torch.compiler.is_compiling() and self._has_kernels(x):
+            from ..ops.cpu.linear import chosen_products_llvm
+
+            return chosen_products_llvm(x, weights, heads)
+        size, chosen = x.shape[2], heads.reshape(-1)
+        x = x.reshape(-1, size)
+        if is_inference:  # as weighted sums of the matrices' rows, which copies none of them
+            rows = torch.arange(size, device=x.device).add(chosen[:, None], alpha=size)
+            parts = [F.embedding_bag(rows, y.flatten(0, 1), per_sample_weights=x, mode="sum") for y in weights]
+        else:
+            parts = [x[:, None] @ weight.index_select(0, chosen) for weight in weights]
+        return torch.cat(parts, -1).view(*heads.shape, -1)
+
+    def _has_kernels(self, x: Tensor) -> bool:
+        stack = self.q_proj[None]  # (1, L, d, D), like queries
+        is_plain = type(stack) is Tensor and stack.dtype == x.dtype
+        return is_plain and not is_transformed(x) and resolve_backend(self.config.backend, stack, 0.0, 0) == "llvm"
 
     def _attend(
         self,
@@ -110,7 +134,9 @@ class BottleneckedEnsembleAttention(nn.Module):
         backend = self.config.backend
         k, v, *_ = store.extend(rotation.apply(k, backend), v, layout)
         dropout = self.config.attention_dropout if self.training else 0.0
-        ops = Primitives(backend, q.unflatten(0, positions.shape[:2])[:, :, 0], None, dropout, layout.n_slots * store.round)
+        ops = Primitives(
+            backend, q.unflatten(0, positions.shape[:2])[:, :, 0], None, dropout, layout.n_slots * store.round
+        )
         return ops.window(rotation.apply(q, backend), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])
 
     def _continue(self, active: Tensor, cache: MoSRAHCache | None) -> tuple[MoSRAHLayer, Layout]:
@@ -152,17 +178,6 @@ def head_layout(
 
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
+    if is_faster_in_float32(x, weight):
+        return _project(x.float(), weight.float()).to(x.dtype)
     return torch.einsum("bltm,lmn->bltn", x, weight)
-
-
-def _project_chosen(x: Tensor, weights: list[Tensor], heads: Tensor) -> Tensor:
-    """(B, K, m) by the matrices of `heads` in each of the weights (L, m, n), with the results side by side."""
-    size, chosen = x.shape[2], heads.reshape(-1)
-    x = x.reshape(-1, size)
-    if x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
-        # As weighted sums of the matrices' rows, which copies none of them.
-        rows = torch.arange(size, device=x.device).add(chosen[:, None], alpha=size)
-        parts = [F.embedding_bag(rows, weight.flatten(0, 1), per_sample_weights=x, mode="sum") for weight in weights]
-    else:
-        parts = [x[:, None] @ weight.index_select(0, chosen) for weight in weights]
-    return torch.cat(parts, -1).view(*heads.shape, -1)

@@ -42,6 +42,12 @@ def _suits(weight: Tensor) -> bool:
     return is_narrow and is_large and _is_plain(weight, dtype) and weight.is_contiguous()
 
 
+def is_faster_in_float32(x: Tensor, weight: Tensor) -> bool:
+    """For their product. Not under autograd, which would keep the wider copies."""
+    is_narrow = x.is_cpu and x.dtype == weight.dtype and x.element_size() == 2 and x.numel() > 8 * x.shape[-1]
+    return _WIDENS and is_narrow and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+
+
 def _linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out, wide = x.new_empty(*x.shape[:-1], len(weight)), x.float()
     for first in range(0, len(weight), step := _WIDENED_AT_ONCE // weight.shape[1] + 1):
@@ -67,7 +73,7 @@ def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         n_tokens = x.numel() // width
         if 0 < n_tokens <= _MOST_TOKENS and width % 32 == 0 and _has_kernel():
             return linear(x, weight, bias)
-        if _WIDENS and n_tokens > 8:
+        if is_faster_in_float32(x, weight):
             return _linear_in_float32(x, weight, bias)
     return F.linear(x, weight, bias)
 

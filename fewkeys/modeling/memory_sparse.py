@@ -162,8 +162,7 @@ class MemorySparseAttention(TernaryParent, Attention):
     def _read_memory(self, unrotated: Tensor, step: Step) -> Partial:
         """Memory tokens have no position, so the query meets them before RoPE."""
         k, v = (part(unrotated).expand(len(unrotated), -1, -1, -1) for part in (self.memory_keys, self.memory_values))
-        zero = step.layout.stop[:1] * 0
-        span = step.layout.once("memory tokens", lambda: Span(zero, zero + k.shape[2]))
+        span = step.layout.once("memory tokens", lambda: Span(zero := step.layout.stop[:1] * 0, zero + k.shape[2]))
         out, lse = step.primitives(unrotated).band(unrotated, k, v, span)
         return Partial(out, lse + self.memory_bias(lse)[:, None])
 

@@ -78,7 +78,11 @@ def nsa_attention(
             parts.insert(0, Partial(rest.out, rest.lse + math.log(config.compress_block_size)))
         return ops.merge(parts)
 
-    if block_scorer is None:
+    if block_scorer is None and layout.n_slots <= topk * block_size:  # every block is picked
+        compressed, selected = (ops.band(q, *x) for x in ((summary_k, summary_v, finished), (k, v, layout.span())))
+        if layout.n_slots <= window and not step.dropout:
+            return ops.mix([compressed.out, selected.out, selected.out], gates)
+    elif block_scorer is None:
         compressed, scoring = ops.scoring_band(q, summary_k, summary_v, finished)
         selected = selected_attention(q, _top_blocks_by_query(ops, scoring, layout, skipped, topk, config))
     else:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..integrations.hub.naming import splits_weights
@@ -16,6 +15,7 @@ from ..integrations.trainer import callers
 from ..ops.modes import is_transformed
 from ..ops.types import accumulation_dtype
 from .layers import in_chunks
+from .linear import fast_linear
 
 _FLOOR = 1e-5
 
@@ -33,7 +33,7 @@ def _ternary(weight: Tensor) -> Tensor:
 
 def _eight_bit(x: Tensor) -> Tensor:
     exact = x.detach().to(accumulation_dtype(x.dtype))
-    scale = 127 / exact.abs().amax(-1, keepdim=True).clamp(min=_FLOOR)
+    scale = exact.abs().amax(-1, keepdim=True).clamp_(min=_FLOOR).reciprocal_().mul_(127)
     return (exact * scale).round_().div_(scale).to(x.dtype)
 
 
@@ -48,7 +48,7 @@ class TernaryLinear(UnquantizedLinear):
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(_straight_through(x, in_chunks(_eight_bit, x)), self._weight(), self.bias)
+        return fast_linear(_straight_through(x, in_chunks(_eight_bit, x)), self._weight(), self.bias)
 
     def forget(self) -> None:
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""

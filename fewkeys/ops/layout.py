@@ -97,13 +97,16 @@ class Layout(Memo):
         """
 
         def build() -> Span:
-            lo = self.start + min(sinks, self.n_slots)
-            if window is not None:
+            lo = self.start + min(sinks, self.n_slots) if sinks else self.start
+            if window is not None and window < self.n_slots:
                 lo = torch.maximum(lo, self.stop - window)
-            hi = torch.where(self.live, self.stop - min(skip, self.n_slots), 0)
+            hi = self.stop - min(skip, self.n_slots) if skip else self.stop
+            hi = hi if self.plain else hi * self.live
             whole = self.plain and (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
             width = -(-min(window or self.n_slots, self.n_slots) // unit)
-            return Span(lo // unit, hi // unit, whole and self.fresh, width, whole)
+            if unit > 1:
+                lo, hi = lo // unit, hi // unit
+            return Span(lo, hi, whole and self.fresh, width, whole)
 
         return self.once(("span", window, skip, unit, sinks), build)
 

@@ -13,6 +13,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
         from .triton.rotary import rotate_triton
 
         return rotate_triton(x, cos, sin)
-    first, second = x.transpose(1, 2).chunk(2, -1)  # joined token-major, as the projections leave it
-    swapped = torch.cat([second, first], -1).transpose(1, 2)
-    return (x * cos.to(x.dtype)).addcmul_(swapped, sin.to(x.dtype))
+    if x.shape[2] == 1:  # fewer operators
+        swapped = x.roll(x.shape[3] // 2, 3)
+    else:
+        first, second = x.transpose(1, 2).chunk(2, -1)  # joined token-major, as the projections leave it
+        swapped = torch.cat([second, first], -1).transpose(1, 2)
+    if cos.dtype != x.dtype:
+        cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    return (x * cos).addcmul_(swapped, sin)

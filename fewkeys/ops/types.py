@@ -49,7 +49,9 @@ class Span(Memo):
         self, lo: Tensor, hi: Tensor, causal: bool = False, width: int = 2**30, is_whole: bool = False
     ) -> None:
         super().__init__()
-        self.lo, self.hi = (bound.to(torch.int32).contiguous() for bound in torch.broadcast_tensors(lo, hi))
+        if lo.shape != hi.shape:
+            lo, hi = torch.broadcast_tensors(lo, hi)
+        self.lo, self.hi = lo.int().contiguous(), hi.int().contiguous()
         self.causal, self.width, self.is_whole = causal, width, is_whole
 
     def covers(self, keys: Tensor) -> Tensor:

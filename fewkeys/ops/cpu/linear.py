@@ -1,4 +1,4 @@
-"""A linear layer for the few tokens of a decode step, whose time is that of reading its weights."""
+"""Linear layers for the few tokens of a decode step, whose time is that of reading the weights."""
 
 import functools
 import itertools
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .language import Value, Variable, loop, minimum, reduce_lanes
-from .launch import AVX512, HAS_BFLOAT_DOT, LANES, launch, tasks
+from .launch import AVX512, HAS_BFLOAT_DOT, LANES, dense, launch, tasks
 from .memory import BFLOAT, KINDS, Array, scratch
-from .tile_math import add_product, floats, round_up
+from .tile_math import add_product, floats, multiply, round_up
 
 _TOKENS = 8 if AVX512 else 4  # per pass over a few rows of the weights, which stay in the first-level cache
 _TASK = 2**20  # weights; memory is fastest when each thread reads one long stretch of it
@@ -69,4 +69,31 @@ def linear_llvm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     per_task = min(-(-n_rows // torch.get_num_threads()), _TASK // width + 1)
     n_tokens = min(1 << (m - 1).bit_length(), _TOKENS)
     launch(_linear, *addresses, m, n_rows, width, per_task, dtype=x.dtype, has_bias=bias is not None, n_tokens=n_tokens)
+    return out
+
+
+def _chosen_products(out: Array, x: Array, heads: Array, *weights: Array, size: int) -> None:
+    for task in tasks(heads.shape[0] * heads.shape[1]):
+        index = task // heads.shape[1], task % heads.shape[1]
+        for n, weight in enumerate(weights):
+            _product(out.at(*index), n * size, x.at(*index), weight.at(heads.at(index[0])[index[1]]), size)
+
+
+def _product(out: Array, first: int, x: Array, matrix: Array, size: int) -> None:
+    multiply(
+        lambda row: [x[row]],
+        lambda row, column: matrix.at(row).read(column, LANES, size - column),
+        matrix.shape[0],
+        size,
+        1,
+        lambda _, column, sums: out.write(first + column, sums, size - column),
+        panel=8 * LANES,
+    )
+
+
+def chosen_products_llvm(x: Tensor, weights: list[Tensor], heads: Tensor) -> Tensor:
+    """x (B, K, m) by the matrices of `heads` (B, K) in each of the weights (L, m, n), with the results side by side."""
+    size = weights[0].shape[2]
+    out = x.new_empty(*heads.shape, len(weights) * size)
+    launch(_chosen_products, out, x, heads, *map(dense, weights), size=size)
     return out

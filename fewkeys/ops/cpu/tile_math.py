@@ -85,13 +85,14 @@ def multiply(
     height: int,
     take: Callable[[int, int, Value], None],
     paired: bool = False,
+    panel: int = PANEL,
 ) -> None:
     """Passes `take` each row, column and vector of the sum over n of left(n)[row] * right(n, column).
 
     Sums are float32, `paired` or not.
     """
-    for first in range(0, width, PANEL):
-        columns = range(first, min(first + PANEL, width), LANES)
+    for first in range(0, width, panel):
+        columns = range(first, min(first + panel, width), LANES)
         sums = [[Variable(floats(0)) for _ in columns] for _ in range(height)]
         for n in loop(0, depth):
             vectors = [right(n, column) for column in columns]
