@@ -1,25 +1,28 @@
 """Serves one inference engine to peers.py. It imports only what that engine needs, so it runs in any environment.
 
-Each line of input is a request in JSON. The reply is one line per new token, as soon as it exists, and an empty line.
+Each line of input is a request in JSON. The reply is one line per step, as soon as it is done, with the first row's
+new token, and then an empty line.
 """
 
 import argparse
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 Emit = Callable[[int], None]
-# (prompt, how many of its first tokens the engine has read before, new tokens, emit). Decoding is greedy.
-Generate = Callable[[list[int], int, int, Emit], None]
+# (prompts, how many of their first tokens the engine has read before, new tokens, whether to compile, emit).
+# Decoding is greedy.
+Generate = Callable[[list[list[int]], int, int, bool, Emit], None]
 
 
 def transformers_engine(args: argparse.Namespace) -> tuple[str, Generate]:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, CompileConfig
     from transformers.generation.streamers import BaseStreamer
 
     if is_ours := args.engine != "stock":
@@ -35,18 +38,29 @@ def transformers_engine(args: argparse.Namespace) -> tuple[str, Generate]:
 
         def put(self, tokens: torch.Tensor) -> None:
             if tokens.ndim == 1:  # not the prompt
-                self.emit(int(tokens))
+                self.emit(int(tokens[0]))
 
         def end(self) -> None:
             pass
 
-    def generate(prompt: list[int], n_read: int, n_new: int, emit: Emit) -> None:
+    compile_config = CompileConfig(mode="default")
+    compile_config._compile_all_devices = True  # by itself, generate compiles only on an accelerator
+
+    def as_static(cache: Any) -> Any:
+        """Without reading the prompt again."""
+        with tempfile.TemporaryDirectory() as folder:
+            cache.save(f"{folder}/cache")
+            return type(cache).load(f"{folder}/cache", model, max_cache_len=args.context)
+
+    def generate(prompts: list[list[int]], n_read: int, n_new: int, compiled: bool, emit: Emit) -> None:
         if not n_read:
             past.clear()
-        for cache in past.values():
+        for name, cache in past.items():
             cache.crop(n_read - cache.get_seq_length())
-        tokens = torch.tensor([prompt])
+            past[name] = as_static(cache) if compiled and not cache.is_compileable else cache
+        tokens = torch.tensor(prompts)
         options = {"do_sample": False, "min_new_tokens": n_new, "max_new_tokens": n_new, "streamer": Streamer(emit)}
+        options |= {"compile_config": compile_config} if compiled else {}
         output = model.generate(
             tokens, attention_mask=torch.ones_like(tokens), return_dict_in_generate=True, **options, **past
         )
@@ -64,25 +78,20 @@ def openvino_engine(args: argparse.Namespace) -> tuple[str, Generate]:
 
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
-    scheduler.max_num_batched_tokens = args.chunk or args.context
-    pipeline = genai.LLMPipeline(args.model, "CPU", scheduler_config=scheduler, INFERENCE_NUM_THREADS=args.threads)
+    # Several rows are read in one step, or the first would be decoded while the last are still being read.
+    scheduler.max_num_batched_tokens = (args.rows == 1 and args.chunk) or args.rows * args.context
+    pipeline = genai.ContinuousBatchingPipeline(args.model, scheduler, "CPU", {"INFERENCE_NUM_THREADS": args.threads})
+    requests = count()
 
-    class Streamer(genai.StreamerBase):
-        def __init__(self, emit: Emit) -> None:
-            super().__init__()
-            self.emit = emit
-
-        def write(self, tokens: int | list[int]) -> Any:
-            for token in tokens if isinstance(tokens, list) else [tokens]:
-                self.emit(token)
-            return genai.StreamingStatus.RUNNING
-
-        def end(self) -> None:
-            pass
-
-    def generate(prompt: list[int], n_read: int, n_new: int, emit: Emit) -> None:
+    def generate(prompts: list[list[int]], n_read: int, n_new: int, compiled: bool, emit: Emit) -> None:
         config = genai.GenerationConfig(max_new_tokens=n_new, ignore_eos=True)
-        pipeline.generate(openvino.Tensor(np.array([prompt], dtype=np.int64)), config, Streamer(emit))
+        tensors = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in prompts]
+        rows = [pipeline.add_request(next(requests), tensor, config) for tensor in tensors]
+        while pipeline.has_non_finished_requests():
+            pipeline.step()
+            if outputs := [row.read() for row in rows if row.can_read()]:
+                assert len(outputs) == len(rows), "the rows are out of step"
+                emit(*next(iter(outputs[0].values())).generated_ids)
 
     return f"openvino-genai {version('openvino-genai')}", generate
 
@@ -95,8 +104,8 @@ def llama_cpp_engine(args: argparse.Namespace) -> tuple[str, Generate]:
     chunk = {"n_batch": args.chunk, "n_ubatch": args.chunk} if args.chunk else {}
     model = Llama(args.model, n_ctx=args.context, **options, **chunk)
 
-    def generate(prompt: list[int], n_read: int, n_new: int, emit: Emit) -> None:
-        for token in islice(model.generate(prompt, temp=0), n_new):
+    def generate(prompts: list[list[int]], n_read: int, n_new: int, compiled: bool, emit: Emit) -> None:
+        for token in islice(model.generate(prompts[0], temp=0), n_new):
             emit(token)
 
     return f"llama-cpp-python {version('llama-cpp-python')}", generate
@@ -106,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine")
     parser.add_argument("model")
-    for name in ("context", "threads", "chunk"):
+    for name in ("context", "rows", "threads", "chunk"):
         parser.add_argument(name, type=int)
     args = parser.parse_args()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .cpu_report import Table, duration
 
-Results = dict[str, Any]  # "setting", checksums of the "passages", and "cells" by length and engine
+Results = dict[str, Any]  # "setting", checksums of the "passages", and "cells" by "rows x length" and engine
 ENGINES = {
     "stock": "stock transformers",
     "llama.cpp": "llama.cpp",
@@ -18,9 +18,9 @@ ENGINES = {
 _COLOURS = {"dense": "#9ECAE1", "nsa": "#0072B2", "memory_sparse": "#0072B2"}
 
 
-def _by_length(results: Results) -> dict[int, dict[str, Any]]:
-    measured = sorted((int(length), cells) for length, cells in results["cells"].items())
-    return {length: {name: cells[name] for name in ENGINES if name in cells} for length, cells in measured}
+def _by_shape(results: Results) -> dict[tuple[int, ...], dict[str, Any]]:
+    measured = sorted((tuple(map(int, shape.split(" x "))), cells) for shape, cells in results["cells"].items())
+    return {shape: {name: cells[name] for name in ENGINES if name in cells} for shape, cells in measured}
 
 
 def title(results: Results) -> str:
@@ -28,22 +28,33 @@ def title(results: Results) -> str:
 
 
 def table(results: Results) -> Table:
-    rows = [["Tokens", "Engine", "First token", "Speed-up over OpenVINO", "Next token", "Peak memory", "Right"]]
-    for length, cells in _by_length(results).items():
+    """A ratio is OpenVINO's time over the engine's."""
+    lines = [["Tokens", "Engine", "First token", "Next token", "Compiled", "Peak memory", "Right"]]
+    for (rows, length), cells in _by_shape(results).items():
         for name, cell in cells.items():
-            first, peak = cell["first_token_seconds"], cell["peak_bytes"]
-            row = [f"{length:,}", ENGINES[name], duration(first)]
-            row += [f"{cells['openvino']['first_token_seconds'] / first:.2f}x" if "openvino" in cells else ""]
-            row += [duration(cell["next_token_seconds"]), f"{peak / 1e9:.1f} GB" if peak else ""]
-            rows.append([*row, f"{cell['right']} of {cell['asked']}" if cell["asked"] else ""])
-    return rows
+            peer = {} if name == "openvino" else cells.get("openvino", {})
+            line = [f"{rows} rows of {length:,}" if rows > 1 else f"{length:,}", ENGINES[name]]
+            line += [_time(cell[key], peer.get(key)) for key in ("first_token_seconds", "next_token_seconds")]
+            line += [""]
+            if "compiled_seconds" in cell:
+                step = _time(cell["compiled_seconds"], peer.get("next_token_seconds"))
+                line[-1] = f"{step}, after {duration(cell['compile_seconds'])}"
+            line += [f"{cell['peak_bytes'] / 1e9:.1f} GB" if cell["peak_bytes"] else ""]
+            lines.append([*line, f"{cell['right']} of {cell['asked']}" if cell["asked"] else ""])
+    return lines
+
+
+def _time(seconds: float, peer: float | None) -> str:
+    return f"{duration(seconds)} ({peer / seconds:.2f}x)" if peer else duration(seconds)
 
 
 def plot(results: Results, path: Path) -> None:
-    """The two greatest lengths."""
+    """The two greatest lengths of a single row."""
     from matplotlib.figure import Figure
 
-    shown = list(_by_length(results).items())[-2:]
+    shown = [(length, cells) for (rows, length), cells in _by_shape(results).items() if rows == 1][-2:]
+    if not shown:
+        return
     heights = [len(cells) + 1 for _, cells in shown]
     figure = Figure(figsize=(11, 1 + 0.32 * sum(heights)), layout="constrained", facecolor="white")
     panels = figure.subplots(len(shown), 3, sharey="row", squeeze=False, height_ratios=heights)

@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--data", nargs="+", help="the text, as for `fewkeys evaluate`")
     group.add_argument("--engines", nargs="*", choices=ENGINES, default=[*ENGINES], help="none: only show the results")
     group.add_argument("--facts", type=int, default=96, help="codes to recall, or fewer in a short passage")
+    group.add_argument("--rows", type=int, default=1, help="a batch of different passages, without questions")
+    group.add_argument("--compile", action="store_true", help="also time our compiled step, on a static cache")
     group.add_argument(
         "--results", type=Path, default=Path("peers.json"), help="gains each cell; a plot goes beside it"
     )
@@ -54,8 +56,10 @@ class Engine(NamedTuple):
     process: subprocess.Popen[str]
     versions: str
 
-    def generate(self, prompt: list[int], n_new: int, n_read: int = 0) -> tuple[list[int], Timing]:
-        request, tokens = json.dumps([prompt, n_read, n_new]), []
+    def generate(
+        self, prompts: list[list[int]], n_new: int, n_read: int = 0, compiled: bool = False
+    ) -> tuple[list[int], Timing]:
+        request, tokens = json.dumps([prompts, n_read, n_new, compiled]), []
         stopwatch = Stopwatch()
         print(request, file=self.process.stdin, flush=True)
         while token := _reply(self.process):
@@ -83,7 +87,7 @@ def _started(name: str, length: int, args: argparse.Namespace) -> Iterator[Engin
     if name in FILES:
         python, model = args.peer_python, peer_model(name, args.model, args.peer_models, args.peer_python)
     command = [python, Path(__file__).with_name("engines.py"), name, model]
-    command += map(str, (length, torch.get_num_threads(), args.peer_chunk))
+    command += map(str, (length, args.rows, torch.get_num_threads(), args.peer_chunk))
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT
     ) as process:
@@ -93,25 +97,26 @@ def _started(name: str, length: int, args: argparse.Namespace) -> Iterator[Engin
             process.kill()
 
 
-def _passage(
-    texts: Any, tokenizer: PreTrainedTokenizerBase, length: int, facts: int
-) -> tuple[list[int], list[Question]]:
-    if facts < 1 or length < _SHORTEST_WITH_FACTS:
-        return passages(texts, tokenizer, length - FREE_TOKENS, 1)[0].tolist(), []
-    probe = make_probes(texts, tokenizer, [length], {"codes": min(facts, length // _TOKENS_PER_FACT)})[length][0]
-    return probe.tokens.tolist(), probe.questions
+def _passages(
+    texts: Any, tokenizer: PreTrainedTokenizerBase, length: int, args: argparse.Namespace
+) -> tuple[list[list[int]], list[Question]]:
+    if args.facts < 1 or args.rows > 1 or length < _SHORTEST_WITH_FACTS:
+        return [x.tolist() for x in passages(texts, tokenizer, length - FREE_TOKENS, args.rows)], []
+    probe = make_probes(texts, tokenizer, [length], {"codes": min(args.facts, length // _TOKENS_PER_FACT)})[length][0]
+    return [probe.tokens.tolist()], probe.questions
 
 
-def _measure(engine: Engine, passage: list[int], questions: list[Question]) -> dict[str, Any]:
-    def variant(n: int) -> list[int]:  # with another first token, so that no engine finds it in its cache
-        return [passage[0] ^ n, *passage[1:]]
+def _measure(engine: Engine, rows: list[list[int]], questions: list[Question]) -> dict[str, Any]:
+    def variant(n: int) -> list[list[int]]:  # with other first tokens, so that no engine finds them in its cache
+        return [[row[0] ^ n, *row[1:]] for row in rows]
 
+    passage = rows[0]
     repeats = _REPEATS if len(passage) <= LONG_WARM_UP else 1
-    engine.generate(variant(repeats)[:LONG_WARM_UP], 3)
+    engine.generate([variant(repeats)[0][:LONG_WARM_UP]], 3)
     timings = [engine.generate(variant(n), FREE_TOKENS)[1] for n in reversed(range(repeats))]
     peak_bytes, right = engine.peak_bytes(), 0
     for question in progress(questions, "Asking", unit="question", leave=False):
-        answer, _ = engine.generate(passage + question.prompt.tolist(), len(question.answer), n_read=len(passage))
+        answer, _ = engine.generate([passage + question.prompt.tolist()], len(question.answer), n_read=len(passage))
         right += answer == question.answer.tolist()
     return {
         "first_token_seconds": statistics.median(timing.prefill_seconds for timing in timings),
@@ -121,6 +126,12 @@ def _measure(engine: Engine, passage: list[int], questions: list[Question]) -> d
         "asked": len(questions),
         "versions": engine.versions,
     }
+
+
+def _measure_compiled(engine: Engine, rows: list[list[int]]) -> dict[str, float]:
+    """After `_measure`, whose reading it keeps."""
+    first, later = (engine.generate(rows, n, len(rows[0]) - 1, compiled=True)[1] for n in (2, FREE_TOKENS))
+    return {"compile_seconds": 1 / first.tokens_per_second, "compiled_seconds": 1 / later.tokens_per_second}
 
 
 def _processor() -> str:
@@ -138,6 +149,8 @@ def run(args: argparse.Namespace) -> Results:
         raise SystemExit("The peers' table needs a text. Name it with --data.")
     if (peers := FILES.keys() & set(args.engines)) and not (args.peer_python and args.peer_python.is_file()):
         raise SystemExit(f"{min(peers)} needs --peer-python, the Python that has it. Or choose other --engines.")
+    if args.rows > 1 and "llama.cpp" in args.engines:
+        raise SystemExit("llama.cpp's Python API decodes one row. Choose other --engines.")
     lengths, positions = args.length or LENGTHS, max_positions(AutoConfig.from_pretrained(args.model))
     if not 2 * FREE_TOKENS <= min(lengths) <= max(lengths) <= positions:
         raise SystemExit(f"--length must lie between {2 * FREE_TOKENS} and the model's {positions:,} positions.")
@@ -146,20 +159,22 @@ def run(args: argparse.Namespace) -> Results:
     results = results or {"setting": setting, "passages": {}, "cells": {}}
     if changed := [name for name in setting if results["setting"][name] != setting[name]]:
         raise SystemExit(f"{args.results} was measured with another {changed[0]}. Choose other --results.")
-    probes = {length: _passage(texts, tokenizer, length, args.facts) for length in lengths}
-    for length, (passage, _) in probes.items():
-        checksum = zlib.crc32(json.dumps(passage).encode())
-        if results["passages"].setdefault(str(length), checksum) != checksum:
+    probes = {length: _passages(texts, tokenizer, length, args) for length in lengths}
+    for length, (rows, _) in probes.items():
+        checksum = zlib.crc32(json.dumps(rows).encode())
+        if results["passages"].setdefault(f"{args.rows} x {length}", checksum) != checksum:
             raise SystemExit(f"{args.results} has other --data or --facts at {length} tokens. Choose other --results.")
     args.results.parent.mkdir(parents=True, exist_ok=True)
-    for length, (passage, questions) in probes.items():
+    for length, (rows, questions) in probes.items():
         for name in args.engines:
             print(f"{name}, {length:,} tokens", file=sys.stderr, flush=True)
             with _started(name, length, args) as engine:
-                cell = _measure(engine, passage, questions)
+                cell = _measure(engine, rows, questions)
+                if args.compile and name not in (*FILES, "stock"):
+                    cell |= _measure_compiled(engine, rows)
             if name in FILES:
                 cell["chunk"] = args.peer_chunk or None
-            results["cells"].setdefault(str(length), {})[name] = cell
+            results["cells"].setdefault(f"{args.rows} x {length}", {})[name] = cell
             (new := args.results.with_suffix(".new")).write_text(json.dumps(results, indent=2) + "\n")
             os.replace(new, args.results)
     return results

@@ -31,16 +31,16 @@ def arguments(peers, line, length=300):
 def test_an_engine_answers_from_its_cache_as_from_the_whole_prompt(peers):
     passage, model = list(range(3, 60)), long_model().bfloat16()
     with peers._started("stock", 300, arguments(peers, "")) as engine:
-        engine.generate(passage, 4)
+        engine.generate([passage], 4)
         for question in [5, 6], [7]:
             prompt = torch.tensor([passage + question])
             expected = model.generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)[0, -3:]
-            assert engine.generate(passage + question, 3, len(passage))[0] == expected.tolist()
+            assert engine.generate([passage + question], 3, len(passage))[0] == expected.tolist()
 
 
 def test_cells_of_one_setting_add_up(peers, monkeypatch, tmp_path):
-    def knows_every_second_code(prompt, n_new, n_read=0):
-        text = character_tokenizer().decode(prompt)
+    def knows_every_second_code(prompts, n_new, n_read=0):
+        text = character_tokenizer().decode(prompts[0])
         asked.append(question := text[text.rindex("\n") + 1 :])
         answer = text[text.index(question) + len(question) :][:n_new] if n_read and len(asked) % 2 else "x" * n_new
         return character_tokenizer().encode(answer, add_special_tokens=False), peers.Timing(n_new, 2.0, 50.0, 0)
@@ -51,7 +51,7 @@ def test_cells_of_one_setting_add_up(peers, monkeypatch, tmp_path):
         peers.run(arguments(peers, f"--engines {name} --facts 4", 600))
     saved = (tmp_path / "peers.json").read_text()
     assert importlib.import_module("benchmarks.peer_report").table(json.loads(saved))[1:] == [
-        ["600", name, "2 s", "", "20 ms", "1.0 GB", "2 of 4"] for name in ("stock transformers", "fewkeys, nsa")
+        ["600", name, "2 s", "20 ms", "", "1.0 GB", "2 of 4"] for name in ("stock transformers", "fewkeys, nsa")
     ]
     for line, message in ("--engines dense --facts 3", "other --data or --facts"), ("", "needs --peer-python"):
         with pytest.raises(SystemExit, match=message):
