@@ -4,12 +4,16 @@ from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # The cache's name in forward, generate and the outputs: `past_key_values` in 5.17, `cache` by 5.27.
 CACHE_NAME = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
 CACHE_NAMES = ("cache", "past_key_values")
+# In `TrainingArguments` and, after "is_", on a model. 5.27 warns at the older name.
+CHECKPOINTING = "activation_checkpointing"
+if not hasattr(PreTrainedModel, f"is_{CHECKPOINTING}"):
+    CHECKPOINTING = "gradient_checkpointing"
 
 
 def prompt_length(generation_config: GenerationConfig, model_kwargs: dict[str, Any], input_ids: Tensor) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
+from ..compat import CHECKPOINTING
 from ..configuration.base import FewKeysConfig, is_count
 from ..configuration.stock import is_stock, mechanism_config
 from ..ops.layout import Layout
@@ -88,7 +89,7 @@ class FewKeysCache(Cache):
     @classmethod
     def for_forward(cls, model: PreTrainedModel, given: Any, use_cache: bool | None) -> Any:
         """The cache that was given, or a new one where transformers would make one, except in training."""
-        checkpointing = model.training and torch.is_grad_enabled() and model.is_gradient_checkpointing
+        checkpointing = model.training and torch.is_grad_enabled() and getattr(model, f"is_{CHECKPOINTING}")
         if given is None:
             if use_cache is None:
                 use_cache = not model.training and getattr(model.config.get_text_config(), "use_cache", False)
