@@ -54,6 +54,9 @@ class InitialModel:
             raise ValueError("This model has an adapter. Pass the adapter's folder, or the base model with lora=True.")
         self.source, self.fields, self.tokenizer, self.is_frozen = source, dict(fields), tokenizer, is_frozen
         given = None if source is None else config_of(source)
+        quantization = dict(getattr(given, "quantization_config", None) or {})
+        if quantization.get("quant_method") == "bitsandbytes" and not is_frozen:
+            raise ValueError("Weights that bitsandbytes has quantised take no steps. Add --lora (lora=True in Python).")
         self.is_dense = given is not None and not is_converted(given)
         self.mechanism = mechanism or ("" if given is None else mechanism_of(given) or saved_mechanism(given) or "nsa")
         if self.mechanism not in MECHANISMS:

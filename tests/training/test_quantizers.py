@@ -155,6 +155,8 @@ def test_train_adapts_a_quantised_model(ours, stock, is_saved, tmp_path):
     source = in_four_bits(tmp_path / "model", ours, stock)
     if is_saved:
         source.save_pretrained(source := tmp_path / "quantised")
+    with pytest.raises(ValueError, match="Add --lora"):
+        fewkeys.train(source, tmp_path / "out", **USUAL)
     trained = fewkeys.train(source, tmp_path / "out", lora=True, **USUAL | {"max_steps": 2, "learning_rate": 1e-3})
     assert trained.loss_after < trained.loss_before
     assert type(trained.model.get_base_model().model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
