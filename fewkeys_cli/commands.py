@@ -97,7 +97,7 @@ def train(parser: argparse.ArgumentParser, mechanisms: Collection[str]) -> None:
     parser.add_argument("--completion-column", metavar="NAME", help="default: completion")
     parser.add_argument("--chat", action="store_true", help="put prompts and completions in the chat template")
     parser.add_argument(
-        "--skip-bad-examples", action="store_true", help="leave out those that are too long or have no answer"
+        "--skip-bad-examples", action="store_true", help="leave out those that are too long or incomplete"
     )
     parser.add_argument("--lora", action="store_true", help="train and save a LoRA adapter, and not the whole model")
     parser.add_argument("--lora-rank", type=count, metavar="N", help="implies --lora; default: 16")

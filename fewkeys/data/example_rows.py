@@ -24,13 +24,13 @@ _CHARACTERS_PER_TOKEN = 128  # more than any text has. Past it, an example is to
 
 
 class ExampleRows(torch.utils.data.Dataset):
-    """`texts` is what `ExampleColumns` made. Examples over `limit` tokens or without answers raise, unless `skips`."""
+    """`texts` is what `ExampleColumns` made. Examples over `limit` tokens or lacking a side raise, unless `skips`."""
 
     def __init__(self, texts: Dataset, tokenizer: PreTrainedTokenizerBase, limit: int, skips: bool) -> None:
         self.labeller, self.limit, self.skips = Labeller(tokenizer), limit, skips
         self.skipped: Counter[str] = Counter()
         self.firsts = [0]  # each example's first row, and then the total
-        self.n_tokens = self.n_targets = self.checksum = self.highest_token = 0
+        self.n_tokens = self.n_targets = self.longest = self.checksum = self.highest_token = 0
         batches = batched(dataset_documents(texts), "Tokenising", int(text_lengths(texts).sum()))
         self.rows = temporary_dataset(map(self._tokenised, batches), _SCHEMA).with_format("arrow")
 
@@ -65,6 +65,7 @@ class ExampleRows(torch.utils.data.Dataset):
             targets = labels[labels != IGNORED]
             self.n_tokens += len(tokens)
             self.n_targets += len(targets)
+            self.longest = max(self.longest, len(tokens))
             self.highest_token = max(self.highest_token, int(tokens.max()))
             # Not of all tokens: some templates write today's date, and a run may be resumed tomorrow.
             self.checksum = zlib.crc32(targets, self.checksum)
@@ -76,6 +77,8 @@ class ExampleRows(torch.utils.data.Dataset):
             sequences = [x for x in self.labeller(example) if any(label != IGNORED for label in x.labels)]
             if not sequences:
                 return self._skip("without an answer", f"{example.place} has no answer to learn. Give it one")
+            if not example.has_question:
+                return self._skip("without a question", f"{example.place} has an answer to nothing. Give it a prompt")
             if (n_tokens := max(len(x.tokens) for x in sequences)) <= self.limit:
                 return sequences
             size = f"{n_tokens:,} tokens"

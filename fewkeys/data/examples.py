@@ -27,6 +27,12 @@ class Example(NamedTuple):
     template_options: dict[str, Any]
     place: str  # words that help to find it in the data
 
+    @property
+    def has_question(self) -> bool:
+        if isinstance(self.prompt, str):
+            return bool(self.prompt.strip())
+        return any(x["role"] != "assistant" and x["content"].strip() for x in self.completion)
+
 
 class ExampleColumns(Columns):
     """A document is an `Example` in JSON. Each table may have its own kind.
@@ -50,7 +56,8 @@ class ExampleColumns(Columns):
         else:
             self.layouts = [[messages]] if messages else [*([name] for name in CHAT_COLUMNS), pair]
         self.names = self.layout = self.layouts[0]
-        self.used, self.n_read = True, 0  # what is no table is refused as it is read
+        self.used = True  # what is no table is refused as it is read
+        self.is_found = False  # whether the data has shown itself to be examples
 
     def any_in(self, header: Sequence[str]) -> bool:
         return any(matches(header, name) for layout in self.layouts for name in layout)
@@ -62,8 +69,9 @@ class ExampleColumns(Columns):
 
     def document(self, cells: Iterable[object], place: object) -> str:
         row = {name: x.decode() if isinstance(x, bytes) else x for name, x in zip(self.names, cells, strict=True)}
+        self.is_found |= self.layouts != [self.layout]  # a column that the user named may yet hold text
         example = self._example([row.pop(name) for name in self.layout], row, place)
-        self.n_read += example is not None
+        self.is_found |= example is not None
         return "" if example is None else json.dumps(example, ensure_ascii=False, default=str)
 
     def whole(self, text: str, place: object) -> str:
@@ -80,8 +88,8 @@ class ExampleColumns(Columns):
             given = _parsed(cells[0], place)
             if not (given and isinstance(given, list) and isinstance(_parsed(given[0], place), dict)):
                 raise WrongColumns(
-                    f"Column {self.layout[0]!r} of {place} holds no conversation. Give a list, in JSON, of objects "
-                    'with a "role" and a "content".'
+                    f"Column {self.layout[0]!r} of {_described(place, str(given))} holds no conversation. Give a list, "
+                    'in JSON, of objects with a "role" and a "content".'
                 )
             prompt, completion = [], [_message(x, place) for x in given]
         else:

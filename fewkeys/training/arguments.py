@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
+from ..compat import CHECKPOINTING
 from ..configuration.stock import is_stock
 
 _BATCH_TOKENS, _BATCH_EXAMPLES = 4096, 8  # on each device
@@ -58,6 +59,14 @@ def batch_examples(arguments: TrainingArguments, mean_length: int, options: dict
     size = options.get("per_device_train_batch_size", min(max(1, _BATCH_TOKENS // mean_length), _BATCH_EXAMPLES))
     arguments.per_device_train_batch_size = size
     arguments.per_device_eval_batch_size = options.get("per_device_eval_batch_size", size)
+
+
+def checkpoint_long_examples(arguments: TrainingArguments, longest: int, options: dict[str, Any]) -> None:
+    """Rows of text have the length that the user chose. One long example would run out of memory in mid-run."""
+    is_chosen = any(name.endswith("_checkpointing") for name in options)
+    has_own = arguments.fsdp or os.getenv("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    if longest > _BATCH_TOKENS and not (is_chosen or has_own):
+        setattr(arguments, CHECKPOINTING, True)
 
 
 def keeps_checkpoints(options: dict[str, Any]) -> bool:

@@ -75,12 +75,12 @@ def read_data(
     try:
         return as_dataset(data, first, split), first
     except WrongColumns as error:
-        if examples.n_read:
+        if examples.is_found:
             raise
         try:
             return as_dataset(data, second, split), second
         except WrongColumns:
-            if examples.n_read:
+            if examples.is_found:
                 raise
             raise ValueError(f"{error} {_OTHER_KINDS}") from None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
-from ..configuration.base import TrainingFreeConfig, is_count
+from ..configuration.base import STRICT_UP_TO, TrainingFreeConfig, is_count
 from ..data.tokens import check_vocabulary
 from ..integrations.hub.adapter import BASE_FOLDER
 from ..integrations.hub.output import Output
@@ -19,7 +19,7 @@ from ..modeling.mechanisms import settings_of
 from ..utils.disk import DiskFullError, explain_full_cache, explain_full_disk
 from ..utils.loading import cast_weights, config_of, max_positions, tokenizer_for
 from . import resuming
-from .arguments import batch_examples, keeps_checkpoints, training_arguments
+from .arguments import batch_examples, checkpoint_long_examples, keeps_checkpoints, training_arguments
 from .lora import adapted, checked_options, keep_base, save_adapter
 from .models import InitialModel, ModelSource, check_teacher, load_teacher, takes_packed_rows
 from .rows import Collator, as_dataset, check_apart, decoded, describe_examples, read_data, split_examples, split_rows
@@ -143,11 +143,15 @@ def train(
         model = initial.build(
             texts if is_all_text else decoded(rows, tokenizer), given_length, arguments.device, working
         )
-    if hasattr(settings_of(model.config), "strict_budget"):  # training fits the weights to the per-query rule
-        strict = {"strict_budget": initial.fields.get("strict_budget", True)}
+    if hasattr(settings := settings_of(model.config), "strict_budget"):
+        # Training fits the weights to the per-query rule. Short examples, which every rule reads alike, do not.
+        is_strict = settings.strict_budget or columns.holds_text or rows.dataset.longest > STRICT_UP_TO
+        strict = {"strict_budget": initial.fields.get("strict_budget", is_strict)}
         model.config.fewkeys = (model.config.fewkeys or {}) | strict
     if not columns.holds_text:
         _stop_at(rows.dataset.labeller.end_tokens, model)
+        if model.supports_gradient_checkpointing:
+            checkpoint_long_examples(arguments, rows.dataset.longest, options)
     collator, trainer = Collator(tokenizer, flattens=packs and not columns.holds_text), None
     loaded_teacher = None if teacher is None else load_teacher(teacher, arguments.device)
     try:

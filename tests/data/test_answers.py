@@ -160,6 +160,8 @@ def test_what_was_text_stays_text():
 
 BAD = {
     "line 2 of data.jsonl .'w3 w4'. has no answer": {"messages": CHAT[:1]},
+    "has an answer to nothing": {"prompt": " ", "completion": "w4"},
+    "line 2 .* has an answer to nothing": {"messages": [CHAT[0] | {"content": None}, CHAT[1]]},
     "has no answer to learn": {"prompt": "w3", "completion": None},
     "line 2 .* has 17 tokens, and --length or the model allows 15": {"messages": chat([3] * 9, [4] * 3)},
     "characters, and --length": {"prompt": "w3 " * 10**5, "completion": "w4"},
@@ -199,3 +201,8 @@ def test_what_would_be_misread_is_refused(record, tokenizer, message):
 def test_a_table_of_no_known_kind_is_told_the_kinds():
     with pytest.raises(ValueError, match=r"It has: 'q', 'a'.*--prompt-column"):
         rows_of(written({"q": "w3", "a": "w4"}))
+
+
+def test_a_first_cell_without_a_conversation_is_named():
+    with pytest.raises(ValueError, match=r"^Column 'messages' of line 1 of data.jsonl \('w3'\) holds no conversation"):
+        rows_of(written({"messages": "w3"}, {"messages": CHAT}))

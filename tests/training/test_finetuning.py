@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Trainer
 
 import fewkeys
-from fewkeys.modeling.mechanisms import mechanism_of
+from fewkeys.modeling.mechanisms import mechanism_of, settings_of
 from fewkeys.utils.loading import config_of, load_tokenizer, load_whole
 from tests.conversion.sources import source_of
 from tests.data.chats import ASSISTANT, END, USER, chat, chat_tokenizer
@@ -77,6 +77,18 @@ def test_the_loss_is_that_of_the_answers(family, lora, tmp_path):
     assert answer_loss(reopened) == pytest.approx(trained.loss_after, rel=1e-4) and trained.loss_after < expected
     assert END in reopened.generation_config.eos_token_id
     assert str(END) not in (tmp_path / "source" / "generation_config.json").read_text()
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_only_long_examples_change_how_prompts_are_read_and_are_checkpointed(is_long, dense, tmp_path, monkeypatch):
+    longest = len(PAIRS[0][0]) + len(PAIRS[0][1]) + 5
+    monkeypatch.setattr("fewkeys.training.run.STRICT_UP_TO", longest - is_long)
+    monkeypatch.setattr("fewkeys.training.arguments._BATCH_TOKENS", longest - is_long)
+    options = USUAL | {"per_device_train_batch_size": 4, "learning_rate": 1e-3}
+    trained = fewkeys.train(dense, tmp_path / "out", lora=True, **NSA, **options)
+    assert trained.loss_after < trained.loss_before
+    assert trained.model.get_base_model().model.layers[0].gradient_checkpointing == is_long
+    assert settings_of(config_of(tmp_path / "out")).strict_budget == is_long
 
 
 def outside(*values, id):
