@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -173,6 +174,7 @@ def test_an_edit_is_read_from_the_change(command, answer, forwards, edited, n_re
         (f"{CACHED} --attention memory_sparse", "another model"),
         (f"{CACHED} --set sliding_window_size=2", "sliding_window_size"),
         (f"{CACHED} --set prefill_threshold=0", "prefill_threshold"),
+        (f"{CACHED} --set cache_dtype=int8", "cache_dtype"),
         (f"{CACHED} --dense-prompt", "dense_prompt"),
     ],
 )
@@ -182,6 +184,19 @@ def test_a_cache_of_another_model_or_setting_is_replaced(command, line, cause):
     assert out == command(line.replace("--cache doc.cache", "")).out
     assert cause in err and "will be replaced" in err
     assert "Took all" in command(line).err
+
+
+def test_an_adapter_answers_and_does_not_take_the_cache_of_its_base(command, answer):
+    lora = LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=64, init_lora_weights=False)
+    torch.manual_seed(0)
+    tuned = get_peft_model(load_whole("chat", attn_implementation="nsa"), lora).eval()
+    tuned.save_pretrained("adapter")
+    prompt = torch.tensor([[*START, 5, 6, EOS, ASSISTANT]])
+    said = tuned.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4)[0, prompt.shape[1] :]
+    command(CACHED)
+    out, err = command(CACHED.replace("chat", "adapter"))
+    assert out == chat_tokenizer().decode(said, skip_special_tokens=True) + "\n" != answer([5, 6])
+    assert "will be replaced" in err
 
 
 def test_a_damaged_cache_is_replaced(command, answer):

@@ -106,6 +106,17 @@ def test_commands_that_change_no_weight_hold_the_weights_once(command, line, res
     assert device != NAME or 1 <= n_copies < 2
 
 
+def test_ask_goes_on_from_its_saved_reading(command, capsys):
+    tokenizer = character_tokenizer()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained("source")
+    said = []
+    for _ in range(2):
+        command(f"ask source abc {BUDGET} --document short.txt --cache short.cache --max-new-tokens 2")
+        said.append(capsys.readouterr())
+    assert said[0].out == said[1].out != "\n" and "Took all" in said[1].err
+
+
 def test_a_taught_run_resumes_to_the_same_weights(command):
     line = "train --attention mosrah --tokenizer source --set vocab_size=97 --set hidden_size=16 --teacher source"
     line += " --set num_attention_heads=2 --set num_hidden_layers=1 --data short.txt --length 16"
