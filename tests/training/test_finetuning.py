@@ -205,6 +205,16 @@ def test_adapters_from_plain_peft_open(make, targets, tmp_path):
     assert load_tokenizer(tmp_path / "adapter").chat_template
 
 
+@pytest.mark.outside
+def test_an_adapter_that_had_stock_attention_is_trained_further_with_ours(dense, tmp_path):
+    config = LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(dense), config).save_pretrained(plain := tmp_path / "plain")
+    expected = answer_loss(fewkeys.convert(plain, "nsa", **BUDGETS["nsa"]))
+    trained = fewkeys.train(plain, tmp_path / "out", lora=True, **NSA, **USUAL | {"learning_rate": 1e-4})
+    assert trained.loss_before == pytest.approx(expected, rel=1e-4) and trained.loss_after < trained.loss_before
+    assert answer_loss(load_whole(tmp_path / "out")) == pytest.approx(trained.loss_after, rel=1e-4)
+
+
 def test_adapters_that_would_open_as_another_model_are_refused(adapter, dense, tmp_path):
     folder, _ = adapter
     with pytest.raises(ValueError, match="was trained with nsa"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import get_peft_model, prepare_model_for_kbit_training
+from peft import PeftModel, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, QuantoConfig, TorchAoConfig
 
 import fewkeys
@@ -162,7 +162,12 @@ def test_train_adapts_a_quantised_model(ours, stock, is_saved, tmp_path):
     assert type(trained.model.get_base_model().model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
     reopened = load_whole(tmp_path / "out")
     assert mechanism_of(reopened.config) == (ours or stock)
-    if is_saved:
+    if is_saved or stock:
         assert answer_loss(reopened) == pytest.approx(trained.loss_after, rel=1e-3)
         with pytest.raises(ValueError, match="Use it unmerged"):
             fewkeys.convert(tmp_path / "out", ours or stock)
+    if stock:
+        base = fewkeys.convert(tmp_path / "model", stock, **BUDGETS[stock])
+        before = answer_loss(base)
+        PeftModel.from_pretrained(base, tmp_path / "out").merge_and_unload().save_pretrained(tmp_path / "merged")
+        assert answer_loss(load_whole(tmp_path / "merged")) < before
