@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import fewkeys
 from fewkeys.cli import main
+from fewkeys.compat import CACHE_NAME
 from fewkeys.conversion.fitting import RECIPES
 from fewkeys.modeling.mechanisms import MECHANISMS
 from tests.data.words import BOS, word_tokenizer, words
@@ -126,6 +127,12 @@ def test_prefill(stand_in, capsys):
     stand_in(max_position_embeddings=4096)
     run_examples("docs/prefill.md")
     assert 0 < float(capsys.readouterr().out) < 2 * 1500
+
+
+def test_decoding(stand_in):
+    stand_in()
+    model = run_examples("docs/decoding.md")["model"]
+    assert model(torch.tensor([[1, 2, 3]]))[CACHE_NAME].layers[0].tensors["keys"].dtype == torch.int8
 
 
 def test_hub(stand_in):

@@ -79,7 +79,8 @@ class FewKeysForCausalLM(FewKeysPreTrainedModel, CachedGenerationMixin):
 
     def _makes_our_cache(self, generation_config: GenerationConfig) -> bool:
         if (kind := generation_config.cache_implementation) not in (None, "dynamic", "static"):
-            raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or use "static".')
+            instead = 'set config.cache_dtype = "int8"' if kind == "quantized" else 'use "static"'
+            raise ValueError(f'cache_implementation="{kind}" is not supported. Leave it unset, or {instead}.')
         if generation_config.assistant_early_exit is not None:
             raise ValueError("assistant_early_exit is not supported. Use assistant_model or prompt_lookup_num_tokens.")
         return True

@@ -161,6 +161,21 @@ def memory(plan: Plan) -> Table:
     return table
 
 
+def int8(plan: Plan) -> Table:
+    """A stock Llama on our attention throughout, so that only the caches differ."""
+    quantized = {"cache_implementation": "quantized", "prefill_chunk_size": 1024}
+    runs = {
+        "ours, 16 bits": ({}, {}),
+        "ours, `int8`": ({"fewkeys": {"cache_dtype": "int8"}}, {}),
+        "`QuantizedCache`, 4 bits by quanto": ({}, quantized),
+    }
+    table = [["Cache", f"Peak memory, {_label(plan.long)}", "Prefill"]]
+    for name, (fields, options) in runs.items():
+        time, peak = time_and_peak("stock", 4, plan.long, False, {"attn_implementation": "dense", **fields}, **options)
+        table.append([name, f"{peak / 1e6:.0f} MB", f"{time:.3g} s"])
+    return table
+
+
 def longest(plan: Plan) -> Table:
     figures = compare("longest", {x: x for x in MECHANISMS}, lambda name: time_and_peak(name, 2, plan.longest, False))
     rows = [[name, f"{time:.3g} s", f"{peak / 1e9:.2f} GB"] for name, (time, peak) in figures.items()]
@@ -209,5 +224,5 @@ def peer(plan: Plan) -> Table:
 
 
 CASES: dict[str, Callable[[Plan], Table]] = {
-    case.__name__: case for case in (pretrained, long, lengths, shapes, batches, memory, longest, peer)
+    case.__name__: case for case in (pretrained, long, lengths, shapes, batches, memory, int8, longest, peer)
 }

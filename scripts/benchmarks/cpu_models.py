@@ -39,7 +39,9 @@ def build(name: str, layers: int, dtype: torch.dtype = torch.bfloat16, **fields:
     """Random weights, default fields, and SmolLM2-135M's layer shapes."""
     torch.manual_seed(0)
     shape = {**SMOLLM2, "num_hidden_layers": layers, "vocab_size": layers * _VOCABULARY_PER_LAYER}
-    return AutoModelForCausalLM.from_config(_CONFIGS[name](**shape | fields), dtype=dtype).eval()
+    attention = fields.pop("attn_implementation", None)
+    config = _CONFIGS[name](**shape | fields)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).eval()
 
 
 def build_all(layers: int, names: Iterable[str] = tuple(_CONFIGS), **options: Any) -> dict[str, Any]:
