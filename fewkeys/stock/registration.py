@@ -14,6 +14,7 @@ from ..modeling.backbone import FewKeysModel
 from .attention import stock_attention
 from .mask import stock_mask
 from .model import StockModelMixin, set_mechanism
+from .saving import NEEDS_OUR_CODE
 from .support import check_layers, check_model
 
 
@@ -30,6 +31,7 @@ class ConvertedConfig:
     """
 
     def __init__(self, mechanism: type[FewKeysModel]) -> None:
+        _patch_transformers()  # the name may have been registered by the code of an older checkpoint
         if mechanism.config_class.mechanism not in AttentionInterface():  # an imported package wins
             register_name(mechanism)
 
@@ -53,6 +55,8 @@ def _patch_transformers() -> None:
     @functools.wraps(vet)
     def vet_ours_too(self: PreTrainedModel, requested: str | None, is_init_check: bool = False) -> str:
         if is_init_check and is_stock(self.config):
+            if self.config._experts_implementation == NEEDS_OUR_CODE:
+                self.config._experts_implementation = None
             requested = _unless_converted(self.config, requested)
             if _mechanism(requested):
                 # The name has spread to the encoders, which get their default instead.

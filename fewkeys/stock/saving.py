@@ -11,6 +11,9 @@ from ..integrations.hub.code import CheckpointCode, is_ours, stock_code
 from ..integrations.hub.model import PortableSaving
 from ..modeling.backbone import FewKeysModel
 
+# transformers refuses this `experts_implementation`, and quotes it. Our code clears it when the model is built.
+NEEDS_OUR_CODE = "this sparse model needs import fewkeys, or an Auto class with trust_remote_code=True"
+
 
 class ConvertedStockSaving(PortableSaving):
     mechanism_class: ClassVar[type[FewKeysModel]]
@@ -35,8 +38,14 @@ class ConvertedStockSaving(PortableSaving):
         budget = self.config.fewkeys
         # With the name in config.json, a loader that lacks our code refuses the model, and does not make it dense.
         self.config.attn_implementation, self.config.fewkeys = self.attention_settings
+        # A loader may replace that name, as the server does, or read only a multimodal model's text_config.
+        guarded: list[Any] = [vars(self.config), vars(self.config.get_text_config(decoder=True))]
+        for fields in guarded:
+            fields["experts_implementation"] = NEEDS_OUR_CODE
         try:
             return super()._write(folder, state_dict, options)
         finally:
             self.config.fewkeys = budget
             del self.config.attn_implementation
+            for fields in guarded:
+                fields.pop("experts_implementation", None)

@@ -39,6 +39,14 @@ def elsewhere(start_bare, tmp_path_factory):
         for options in {}, {"trust_remote_code": False}:
             with pytest.raises(pytest.fail.Exception, match=r"ValueError.*nsa"):
                 process.run("AutoModelForCausalLM.from_pretrained(source, **options)", source=folder, options=options)
+        for name in None, "sdpa", "eager":  # each replaces the name in config.json
+            with pytest.raises(pytest.fail.Exception, match=r"ValueError.*needs import fewkeys"):
+                process.run(
+                    "AutoModelForCausalLM.from_pretrained(source, attn_implementation=x)", source=folder, x=name
+                )
+        converted("llava").save_pretrained(folder := tmp_path_factory.mktemp("llava"))
+        with pytest.raises(pytest.fail.Exception, match=r"ValueError.*needs import fewkeys"):
+            process.run("import transformers; transformers.LlamaForCausalLM.from_pretrained(source)", source=folder)
         yield process
 
 
