@@ -1,9 +1,11 @@
 """Makes transformers and our commands aware of a mechanism."""
 
-from transformers import AttentionInterface, AutoConfig, AutoModel, AutoModelForCausalLM
+import transformers
+from transformers import AttentionInterface, AutoConfig, AutoModel
 
 from .conversion.fitting import RECIPES
 from .conversion.job import Recipe
+from .integrations.hub.code import heads_beside
 from .modeling.causal_lm import FewKeysForCausalLM
 from .modeling.mechanisms import MECHANISMS
 from .stock.registration import register_name
@@ -26,7 +28,8 @@ def register_mechanism(model_class: type[FewKeysForCausalLM], recipe: Recipe | N
         raise ValueError(f'The model_type "{config_class.model_type}" is taken. Give {config_class.__name__} its own.')
     AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
     AutoModel.register(config_class, model_class.model_class, exist_ok=True)
-    AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
+    for auto_class, with_head in (heads_beside(model_class) | {"AutoModelForCausalLM": model_class}).items():
+        getattr(transformers, auto_class).register(config_class, with_head, exist_ok=True)
     register_name(model_class.model_class)
     MECHANISMS[name] = model_class
     if recipe is not None:

@@ -20,6 +20,7 @@ from ..ops.types import Blocks, Span
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
+from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned, initialized
 
 
@@ -104,3 +105,11 @@ class GrowingMemoryModel(FewKeysModel):
 
 class GrowingMemoryForCausalLM(FewKeysForCausalLM):
     config_class, cache_class, model_class = GrowingMemoryConfig, GrowingMemoryCache, GrowingMemoryModel
+
+
+class GrowingMemoryForSequenceClassification(FewKeysForSequenceClassification):
+    config_class, model_class = GrowingMemoryConfig, GrowingMemoryModel
+
+
+class GrowingMemoryForTokenClassification(FewKeysForTokenClassification):
+    config_class, model_class = GrowingMemoryConfig, GrowingMemoryModel

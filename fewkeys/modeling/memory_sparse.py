@@ -20,6 +20,7 @@ from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .decode import picked_and_recent, short_contexts, top_keys
 from .fast_paths import with_fast_paths
+from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned
 from .prefill import prompt_attention
 from .ternary import TernaryLinear, TernaryParent
@@ -173,3 +174,11 @@ class MemorySparseModel(FewKeysModel):
 
 class MemorySparseForCausalLM(FewKeysForCausalLM):
     config_class, cache_class, model_class = MemorySparseConfig, IndexCache, MemorySparseModel
+
+
+class MemorySparseForSequenceClassification(FewKeysForSequenceClassification):
+    config_class, model_class = MemorySparseConfig, MemorySparseModel
+
+
+class MemorySparseForTokenClassification(FewKeysForTokenClassification):
+    config_class, model_class = MemorySparseConfig, MemorySparseModel

@@ -22,6 +22,7 @@ from .attention import Step, WindowAttention
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .ensemble import BottleneckedEnsembleAttention, Packing, head_layout
+from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .inputs import IGNORED
 from .routing import balance_loss, best_heads, head_mask, regret_loss, route_in_rounds
 
@@ -153,3 +154,11 @@ class MoSRAHForCausalLM(FewKeysForCausalLM):
                 fields["loss"] = fields["loss"] + self.config.router_aux_loss_coef * aux_loss.to(fields["loss"].device)
             fields.update(aux_loss=aux_loss, head_load=base.head_load)
         return MoSRAHCausalLMOutput(**fields)
+
+
+class MoSRAHForSequenceClassification(FewKeysForSequenceClassification):
+    config_class, model_class = MoSRAHConfig, MoSRAHModel
+
+
+class MoSRAHForTokenClassification(FewKeysForTokenClassification):
+    config_class, model_class = MoSRAHConfig, MoSRAHModel

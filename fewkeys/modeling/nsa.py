@@ -20,6 +20,7 @@ from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .decode import picked_and_recent, short_contexts, top_keys
 from .fast_paths import with_fast_paths
+from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned, initialized
 from .prefill import prompt_attention
 
@@ -161,3 +162,11 @@ class NSAModel(FewKeysModel):
 
 class NSAForCausalLM(FewKeysForCausalLM):
     config_class, cache_class, model_class = NSAConfig, NSACache, NSAModel
+
+
+class NSAForSequenceClassification(FewKeysForSequenceClassification):
+    config_class, model_class = NSAConfig, NSAModel
+
+
+class NSAForTokenClassification(FewKeysForTokenClassification):
+    config_class, model_class = NSAConfig, NSAModel

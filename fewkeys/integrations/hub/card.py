@@ -17,7 +17,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from huggingface_hub.repocard import metadata_load
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .code import description
+from .code import description, head_of
 from .naming import source_name
 
 CARD_NAME = "README.md"
@@ -28,6 +28,10 @@ _PLACEHOLDER = (
     "This is the model card of a 🤗 transformers model that has been pushed on the Hub. "
     "This model card has been automatically generated."
 )
+_CLASSIFIER_TASKS = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+}
 
 _TEXT = """
 # {title}
@@ -71,6 +75,7 @@ def render_card(
     metadata = checked_metadata(config.card_metadata) or {}
     all_tags = ["fewkeys", mechanism, *(model.model_tags or ()), *tags, *_listed(metadata.pop("tags", None))]
     task = "text-generation" if model.can_generate() else "feature-extraction"
+    task = _CLASSIFIER_TASKS.get(head_of(type(model)), task)
     distinct_tags = list(dict.fromkeys(map(str, all_tags)))
     data = {"library_name": "transformers", "pipeline_tag": task, "tags": distinct_tags, **metadata}
     text = _TEXT.format(
@@ -174,6 +179,8 @@ def _base_and_licence(metadata: dict[str, Any]) -> str:
 
 def _snippet(model: PreTrainedModel, repo_id: str | None, base_model: object, has_tokenizer: bool) -> str:
     place = {"location": json.dumps(repo_id or "."), "hint": "" if repo_id else "  # this folder, or its Hub id"}
+    if (head := head_of(type(model))) in _CLASSIFIER_TASKS:
+        return _FROM_IDS.format(auto_class=f"AutoModel{head}", call="model(input_ids).logits", **place)
     if not model.can_generate():
         return _FROM_IDS.format(auto_class="AutoModel", call="model(input_ids).last_hidden_state", **place)
     place["auto_class"] = (

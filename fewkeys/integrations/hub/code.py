@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from .flatten import PREFIX, Module, flat_name, flatten
 
 ENTRY = "modeling_fewkeys"  # the one module that auto_map names
-_AUTO_CLASSES = {"AutoConfig": "Config", "AutoModel": "Model", "AutoModelForCausalLM": "ForCausalLM"}
+HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification")
 _IS_COPY = Path(__file__).name.startswith(PREFIX)
 _FOLDER = Path(__file__).parents[0 if _IS_COPY else 2]
 _PACKAGE = __name__.rsplit(".", 1 if _IS_COPY else 3)[0]
@@ -37,10 +38,22 @@ class CheckpointCode(NamedTuple):
     files: dict[str, str]  # the text of each Python file, by name
 
 
+def head_of(model_class: type) -> str:
+    """As in the name of its Auto class, or "" for a backbone."""
+    return next((head for head in HEADS if model_class.__name__.endswith(head)), "")
+
+
+def heads_beside(model_class: Any) -> dict[str, Any]:
+    """A mechanism's models with a head, by Auto class: those in this one's file that are named after its config."""
+    stem, module = model_class.config_class.__name__.removesuffix("Config"), sys.modules.get(model_class.__module__)
+    return {f"AutoModel{head}": cls for head in HEADS if (cls := getattr(module, stem + head, None))}
+
+
 def model_code(model_class: Any) -> CheckpointCode:
     """For one of our classes."""
-    stem = model_class.config_class.__name__.removesuffix("Config")
-    names = {auto_class: stem + suffix for auto_class, suffix in _AUTO_CLASSES.items()}
+    config = model_class.config_class.__name__
+    names = {"AutoConfig": config, "AutoModel": config.removesuffix("Config") + "Model"}
+    names |= {auto_class: cls.__name__ for auto_class, cls in heads_beside(model_class).items()}
     auto_map = {auto_class: f"{ENTRY}.{name}" for auto_class, name in names.items()}
     exports = ((_module_of(model_class), ", ".join(names.values())),)
     return CheckpointCode(auto_map, _code_files(model_class.config_class.mechanism, exports))

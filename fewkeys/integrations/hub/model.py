@@ -174,10 +174,11 @@ class PortableModel(PortableSaving, QuantizableModel):
         source = load_config.pretrained_model_name_or_path
         if load_config.hf_quantizer is not None:
             model.check_unquantized(info.unexpected_keys)
-        if info.missing_keys and source is not None and not load_config.ignore_mismatched_sizes:
+        missing = [name for name in info.missing_keys if not name.startswith("score.")]  # a classifier starts anew
+        if missing and source is not None and not load_config.ignore_mismatched_sizes:
             raise OSError(
-                f"{source} lacks {len(info.missing_keys)} of a {type(model).__name__}'s weights, such as "
-                f"{min(info.missing_keys)}. If it is another kind of model, use fewkeys.convert. If you changed the "
+                f"{source} lacks {len(missing)} of a {type(model).__name__}'s weights, such as "
+                f"{min(missing)}. If it is another kind of model, use fewkeys.convert. If you changed the "
                 "config to add weights, pass ignore_mismatched_sizes=True to give them their starting values."
             )
         return info
