@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from ..quantization import QuantizableModel
 from ..trainer import complete_pushes
 from .adapter import track_model
 from .card import CARD_NAME, checked_metadata, is_users_card, listed_settings, render_card
-from .code import ENTRY, CheckpointCode, is_ours, model_code, write_texts
+from .code import ENTRY, CheckpointCode, head_of, is_ours, model_code, write_texts
 from .folder import WEIGHTS_FIELD, destination, recover, replacing
 from .naming import load_unsaved, local_folder, material_settings, own_class, saved_config, tracked, unsaved_model
 from .upload import upload
@@ -111,9 +111,17 @@ class PortableSaving(PreTrainedModel):
             if code:
                 if has_plain_weights:
                     self._check_weights(new)
+                self._name_auto_class(new / CONFIG_NAME, code)
                 card = {} if is_users_card(folder / CARD_NAME) else {CARD_NAME: render_card(self)}
                 write_texts(new, code.files | card)
             return os.listdir(new)
+
+    def _name_auto_class(self, file: Path, code: CheckpointCode) -> None:
+        """`transformers serve` looks for the first of `architectures` in transformers, which lacks our classes."""
+        if (auto_class := f"AutoModel{head_of(type(self))}") in code.auto_map:
+            self.config.architectures = [auto_class, *self.config.architectures]
+            settings = json.loads(file.read_bytes()) | {"architectures": self.config.architectures}
+            write_texts(file.parent, {file.name: json.dumps(settings, indent=2) + "\n"})
 
     def _push(self, folder: Path, names: list[str], repo_id: str, tags: Sequence[str] = (), **options: Any) -> Any:
         def card_for(full_id: str) -> bytes | None:
