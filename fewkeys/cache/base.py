@@ -216,6 +216,8 @@ class FewKeysCache(Cache):
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.metadata.capacity or -1
 
+    max_cache_len = property(get_max_length)  # PEFT reads it
+
     # Going back.
 
     @property

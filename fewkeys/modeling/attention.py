@@ -11,6 +11,7 @@ from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
 from .layers import RMSNorm
+from .prefix import Prefix, swap_in
 from .rope import Rotation
 
 
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     rotation: Rotation | None = None  # only on our backbone; a stock model rotates by itself
     prefill: Prefill | None = None  # only under strict_budget=False
     approximate: bool = False  # these are new tokens, which may pick as in modeling/decode.py
+    prefix: Prefix | None = None  # under prefix tuning, the keys and values of the first tokens
 
     def primitives(self, q: Tensor) -> Primitives:
         return Primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)
@@ -84,7 +86,8 @@ class Attention(nn.Module):
         return self._heads(self.q_proj(x), self.q_norm)
 
     def keys_and_values(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        return self.rotate(self._heads(self.k_proj(x), self.k_norm), step), self._heads(self.v_proj(x), None)
+        k, v = self.rotate(self._heads(self.k_proj(x), self.k_norm), step), self._heads(self.v_proj(x), None)
+        return (k, v) if step.prefix is None else swap_in(step.prefix, k, v)
 
     def rotate(self, x: Tensor, step: Step) -> Tensor:
         assert step.rotation is not None

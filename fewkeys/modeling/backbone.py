@@ -21,6 +21,7 @@ from ..ops.layout import Layout
 from .attention import DenseAttention, SharedIndices, Step
 from .inputs import check_dense_prompt, fast_prefill, live_tokens
 from .layers import MLP, RMSNorm, in_chunks
+from .prefix import Prefix, learned_prefix, with_placeholders
 from .rope import Rope, Rotation
 
 # The fields that are read once, when the modules are built. The others are read at every forward.
@@ -60,11 +61,13 @@ class DecoderLayer(GradientCheckpointingLayer):
         store: CacheLayer | None = None,
         dense: bool = False,
         prefill: Prefill | None = None,
+        prefix: Prefix | None = None,
     ) -> tuple[Any, ...]:
         config, n = self.config, self.layer_idx
         store = store or self.cache_class(config, n, kept=False)
         dropout = config.attention_dropout if self.training else 0.0
-        step = Step(config, n, layout, store, indices, dense, dropout, rotation=rotation, prefill=prefill)
+        optional: dict[str, Any] = {"rotation": rotation, "prefill": prefill, "prefix": prefix}
+        step = Step(config, n, layout, store, indices, dense, dropout, **optional)
         update, *passed_on = self.self_attn(in_chunks(self.input_layernorm, x, self.input_layernorm), x, step, *shared)
         return x + self._dropout(update), *passed_on
 
@@ -153,16 +156,19 @@ class FewKeysModel(FewKeysPreTrainedModel):
             raise ValueError("Pass either input_ids or inputs_embeds.")
         self.check_options(output_attentions, dense_prompt)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = self.cache_class.for_forward(self, past_key_values if cache is None else cache, use_cache)
+        cache, cu_seq_lens = past_key_values if cache is None else cache, kwargs.get("cu_seq_lens_q")
+        if prefix := learned_prefix(cache, self.config):
+            x, position_ids = with_placeholders(prefix[0][0].shape[2], x, attention_mask, position_ids, cu_seq_lens)
+            input_ids, cache, cache_is_checked = None, None, False
+        cache = self.cache_class.for_forward(self, cache, use_cache)
         prefill = fast_prefill(cache, strict_budget)
-        mask, starts = live_tokens(x, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"))
+        mask, starts = live_tokens(x, attention_mask, position_ids, cu_seq_lens)
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         run = self._run
         if torch.compiler.is_compiling() and cache is not None and not cache.metadata.is_fixed_step(x.shape[1]):
             run = self._run_uncompiled  # storage that a replayed graph allocates would be overwritten
-        return run(
-            x, input_ids, mask, starts, position_ids, cache, cache_is_checked, keep_states, dense_prompt, prefill
-        )
+        tokens = x, input_ids, mask, starts, position_ids
+        return run(*tokens, cache, cache_is_checked, keep_states, dense_prompt, prefill, prefix)
 
     def check_options(self, output_attentions: bool | None, dense_prompt: bool | None) -> None:
         if not torch.compiler.is_compiling():
@@ -205,6 +211,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
         keep_states: bool,
         dense: bool,
         prefill: Prefill | None,
+        prefix: list[Prefix] | None,
     ) -> BaseModelOutputWithPast:
         length = x.shape[1]
         if cache is not None:
@@ -223,11 +230,15 @@ class FewKeysModel(FewKeysPreTrainedModel):
         for n, layer in enumerate(self.layers):
             if keep_states:
                 states.append(x)
+            if prefix:
+                context["prefix"] = prefix[n]
             output = layer(x, *shared, store=None if cache is None else cache.attention_layers[n], **context)
             x, *shared = output if isinstance(output, tuple) else (output,)
         if cache is not None:
             cache.end()
         x = in_chunks(self.norm, x, self.norm)
+        if prefix:  # the placeholders have no output
+            x, *states = (y[:, prefix[0][0].shape[2] :] for y in (x, *states))
         hidden_states = (*states, x) if keep_states else None
         return self.build_output(shared, last_hidden_state=x, hidden_states=hidden_states, **{CACHE_NAME: cache})
 

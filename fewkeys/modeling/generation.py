@@ -116,6 +116,11 @@ class CachedGenerationMixin(GenerationMixin):
                 "Assisted decoding and prompt lookup read the prompt together with a draft, so they take no "
                 "dense_prompt. First generate one token with it, then continue from those tokens and their cache."
             )
+        if is_assisted and is_ours and self._has_virtual_tokens:
+            raise ValueError(
+                "With virtual tokens PEFT feeds one token at a time, so no draft can be checked. Leave out "
+                "assistant_model and prompt_lookup_num_tokens."
+            )
         if given is not None and generation_config.use_cache is False:
             raise ValueError("A cache was passed, but use_cache is False. Pass use_cache=True, or no cache.")
         if given is not None or generation_config.use_cache is False or not is_ours:
@@ -182,8 +187,9 @@ class CachedGenerationMixin(GenerationMixin):
         outputs = self._read(prompt, input_ids, model_kwargs, stops, size, is_first_iteration)
         model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
         if not is_strict:
-            start, stop = cache.metadata.bounds
             model_kwargs["strict_budget"] = False
+        if not (is_strict or cache.metadata.is_empty):  # prefix tuning has put another cache in its place
+            start, stop = cache.metadata.bounds
             cache.prefill.every_row_is_long = bool((stop - start >= STRICT_UP_TO).all())
         return outputs
 

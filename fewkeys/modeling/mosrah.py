@@ -127,8 +127,9 @@ class MoSRAHModel(FewKeysModel):
     def build_output(self, shared: list[Any], **fields: Any) -> MoSRAHModelOutput:
         if shared:
             totals = RoutingTotals(*shared)
-            fields.update(token_aux_loss=totals.loss / len(self.layers), head_load=totals.load)
-            fields.update(router_logits=totals.logits.flatten(1, 2).unbind())
+            new = slice(-fields["last_hidden_state"].shape[1], None)  # without a tuned prefix
+            fields.update(token_aux_loss=totals.loss[:, new] / len(self.layers), head_load=totals.load)
+            fields.update(router_logits=totals.logits[:, :, new].flatten(1, 2).unbind())
         return MoSRAHModelOutput(**fields)
 
 

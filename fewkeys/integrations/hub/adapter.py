@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def _watch_adapter_saves(*_: Any) -> None:
 
     @functools.wraps(save)
     def save_with_base(config: Any, save_directory: Any, **options: Any) -> None:
-        owners = [x for x in tracked() if any(config is own for own in vars(x.model).get("peft_config", {}).values())]
+        owners = [x for x in tracked() if any(config is own for own in _adapter_configs(x.model))]
         before = dict(vars(config))
         try:
             if owners:
@@ -65,6 +66,17 @@ def _watch_adapter_saves(*_: Any) -> None:
 
     save_with_base.watchers = (*watchers, __name__)  # type: ignore[attr-defined]
     config_class.save_pretrained = save_with_base
+
+
+def _prompt_learner(model: nn.Module) -> Any:
+    """The PeftModel around this one that is saving virtual tokens. They leave no trace on the model itself."""
+    learners = (x for x in callers("save_pretrained") if hasattr(x, "prompt_encoder"))
+    return next((x for x in learners if x.base_model is model), None)
+
+
+def _adapter_configs(model: nn.Module) -> Iterable[Any]:
+    learner = _prompt_learner(model)
+    return (vars(model).get("peft_config", {}) if learner is None else learner.peft_config).values()
 
 
 def _name_base(config: Any, owners: list[Provenance], adapter: Path) -> None:
@@ -103,7 +115,7 @@ def _name_base(config: Any, owners: list[Provenance], adapter: Path) -> None:
 
 def _save_from_memory(owner: Provenance, base: Path) -> None:
     """Further saves of one adapter, such as Trainer's checkpoints, share the first one's files."""
-    layer = next((module for module in owner.model.modules() if hasattr(module, "base_layer")), None)
+    layer = next((x for x in owner.model.modules() if hasattr(x, "base_layer")), _prompt_learner(owner.model))
     earlier = None if layer is None else vars(layer).get("base_folder")
     if earlier == base and (base / "config.json").exists():
         return
