@@ -11,6 +11,7 @@ from ..configuration.base import FewKeysConfig
 from ..ops.layout import Layout
 from ..ops.primitives import Primitives
 from .layers import RMSNorm
+from .parallel import HeadShard
 from .prefix import Prefix, swap_in
 from .rope import Rotation
 
@@ -37,6 +38,7 @@ class Step(NamedTuple):
     rotation: Rotation | None = None  # only on our backbone; a stock model rotates by itself
     prefill: Prefill | None = None  # only under strict_budget=False
     approximate: bool = False  # these are new tokens, which may pick as in modeling/decode.py
+    shard: HeadShard | None = None  # under tensor parallelism, if this process has only some of the heads
     prefix: Prefix | None = None  # under prefix tuning, the keys and values of the first tokens
 
     def primitives(self, q: Tensor) -> Primitives:

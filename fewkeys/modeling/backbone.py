@@ -18,9 +18,10 @@ from ..compat import CACHE_NAME, WholeAdapters
 from ..configuration.base import FewKeysConfig
 from ..integrations.hub.model import PortableModel
 from ..ops.layout import Layout
-from .attention import DenseAttention, SharedIndices, Step
+from .attention import DenseAttention, SharedIndices, Step, WindowAttention
 from .inputs import check_dense_prompt, fast_prefill, live_tokens
 from .layers import MLP, RMSNorm, in_chunks
+from .parallel import HeadShard, TensorParallelModel
 from .prefix import Prefix, learned_prefix, with_placeholders
 from .rope import Rope, Rotation
 
@@ -34,6 +35,8 @@ _PLAIN_VALUES = (int, float, str, list, tuple, dict, type(None))
 
 
 class DecoderLayer(GradientCheckpointingLayer):
+    shard: HeadShard | None = None
+
     def __init__(self, config: FewKeysConfig, layer_idx: int, attention: nn.Module, cache: type[CacheLayer]) -> None:
         super().__init__()
         self.config, self.layer_idx, self.cache_class = config, layer_idx, cache
@@ -66,7 +69,7 @@ class DecoderLayer(GradientCheckpointingLayer):
         config, n = self.config, self.layer_idx
         store = store or self.cache_class(config, n, kept=False)
         dropout = config.attention_dropout if self.training else 0.0
-        optional: dict[str, Any] = {"rotation": rotation, "prefill": prefill, "prefix": prefix}
+        optional: dict[str, Any] = {"rotation": rotation, "prefill": prefill, "shard": self.shard, "prefix": prefix}
         step = Step(config, n, layout, store, indices, dense, dropout, **optional)
         update, *passed_on = self.self_attn(in_chunks(self.input_layernorm, x, self.input_layernorm), x, step, *shared)
         return x + self._dropout(update), *passed_on
@@ -78,7 +81,7 @@ class DecoderLayer(GradientCheckpointingLayer):
         return F.dropout(x, self.config.residual_dropout) if self.training else x
 
 
-class FewKeysPreTrainedModel(WholeAdapters, PortableModel):
+class FewKeysPreTrainedModel(WholeAdapters, TensorParallelModel, PortableModel):
     cache_class: ClassVar[type[FewKeysCache]]
 
     base_model_prefix = "model"
@@ -126,6 +129,11 @@ class FewKeysModel(FewKeysPreTrainedModel):
         self.gradient_checkpointing = False
         self._checked_fields = self._fields()
         self.post_init()
+
+    @property
+    def splits_by_head(self) -> bool:
+        """Whether tensor parallelism may give each process some of the KV heads. If not, it splits only the rest."""
+        return self.attention_class in (DenseAttention, WindowAttention)
 
     def build_attention(self, layer_idx: int) -> nn.Module:
         attention = DenseAttention if self.config.dense_window(layer_idx) else self.attention_class

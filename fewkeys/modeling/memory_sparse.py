@@ -22,6 +22,7 @@ from .decode import picked_and_recent, short_contexts, top_keys
 from .fast_paths import with_fast_paths
 from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned
+from .parallel import AllHeads
 from .prefill import prompt_attention
 from .ternary import TernaryLinear, TernaryParent
 
@@ -94,7 +95,7 @@ def _indices(ops: Primitives, groups: list[HeadGroup], step: Step) -> list[Tenso
     if not step.indices.keep_all:
         shared.clear()
     if step.config.index_scope == "layer":
-        picks = [_top_keys(ops, groups, step, lists=1)]
+        picks = [_top_keys(ops if step.shard is None else AllHeads(ops, step.shard), groups, step, lists=1)]
     else:
         picks = [_top_keys(ops, [group], step, lists=None) for group in groups]
     shared[full_layer] = picks
@@ -162,14 +163,20 @@ class MemorySparseAttention(TernaryParent, Attention):
 
     def _read_memory(self, unrotated: Tensor, step: Step) -> Partial:
         """Memory tokens have no position, so the query meets them before RoPE."""
-        k, v = (part(unrotated).expand(len(unrotated), -1, -1, -1) for part in (self.memory_keys, self.memory_values))
+        own = (lambda by_head: by_head) if step.shard is None else step.shard.own
+        k, v = (own(x(unrotated)).expand(len(unrotated), -1, -1, -1) for x in (self.memory_keys, self.memory_values))
         span = step.layout.once("memory tokens", lambda: Span(zero := step.layout.stop[:1] * 0, zero + k.shape[2]))
         out, lse = step.primitives(unrotated).band(unrotated, k, v, span)
-        return Partial(out, lse + self.memory_bias(lse)[:, None])
+        return Partial(out, lse + own(self.memory_bias(lse))[:, None])
 
 
 class MemorySparseModel(FewKeysModel):
     config_class, cache_class, attention_class = MemorySparseConfig, IndexCache, MemorySparseAttention
+
+    @property
+    def splits_by_head(self) -> bool:
+        """A ternary layer's scales cover the whole matrix, and local heads would all fall to the first processes."""
+        return not (self.config.ternary_projections or self.config.num_local_heads)
 
 
 class MemorySparseForCausalLM(FewKeysForCausalLM):

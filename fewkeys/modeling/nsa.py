@@ -158,6 +158,7 @@ class NSAAttention(UnquantizedParent, Attention):
 
 class NSAModel(FewKeysModel):
     config_class, cache_class, attention_class = NSAConfig, NSACache, NSAAttention
+    splits_by_head = True
 
 
 class NSAForCausalLM(FewKeysForCausalLM):

@@ -19,7 +19,8 @@ def prompt_attention(q: Tensor, keys: Keys, step: Step) -> Tensor:
         return ops.window(q, k, v, layout)
     threshold = step.setting("prefill_threshold") if q.is_cpu else 0
     first = max(STRICT_UP_TO, smallest_budget(step))  # a budget that covers the context stays exact
-    sampling = Sampling(threshold, first, prefill.after_prompt(step.layout.live.shape[1]), step.layer_idx)
+    first_head = 0 if step.shard is None else step.shard.rank * k.shape[1]
+    sampling = Sampling(threshold, first, prefill.after_prompt(step.layout.live.shape[1]), step.layer_idx, first_head)
     out, n_read = sampled_attention(ops, q, k, v, layout, sampling)
     prefill.count(n_read, layout.live.expand(len(q), -1).sum())
     return out

@@ -44,6 +44,7 @@ class Sampling(NamedTuple):
     dense_below: int  # tokens before this index in their document are read densely
     n_following: Sequence[int]  # by row, or for all: the open document's tokens that later forwards will read
     seed: int  # decorrelates the layers' samples
+    first_head: int = 0  # under tensor parallelism, the KV heads that earlier processes hold
 
 
 def sampled_attention(
@@ -131,7 +132,8 @@ def _sample(scores: Tensor, tile_starts: Tensor, sampling: Sampling) -> Tensor:
     older = torch.arange(first - _WINDOW, n_keys, device=scores.device) < tile_starts[:, None] - _WINDOW
     probabilities[..., first - _WINDOW :] *= older
     # Multiples of the golden ratio spread evenly and need no random state. Each head and tile starts elsewhere.
-    offset, head_step = first // TILE + 1009 * sampling.seed, 101
+    head_step = 101
+    offset = first // TILE + 1009 * sampling.seed + head_step * sampling.first_head
     steps = torch.arange(n_keys + len(tile_starts) + head_step * len(scores), dtype=torch.float64, device=scores.device)
     uniform = steps.add_(offset).mul_(_GOLDEN).frac_().to(scores.dtype)
     is_drawn = probabilities > uniform.as_strided(probabilities.shape, (head_step, 1, 1))

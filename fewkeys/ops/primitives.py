@@ -104,6 +104,9 @@ class Primitives:
         """
         if not (self.reads_codes and 0 < topk.count < scorer.k.shape[2]):
             return self.select([scorer], topk)
+        return self._select_by_codes(scorer, codes, topk)
+
+    def _select_by_codes(self, scorer: ScoringHeads, codes: Tensor, topk: TopK) -> Tensor:
         return approximate_select(scorer, codes, topk, self.scale)
 
     def probe(self, probes: Probes, k: Tensor) -> tuple[Tensor, Tensor]:

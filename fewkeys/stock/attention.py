@@ -10,6 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 from ..cache.window import Keys
 from ..modeling.attention import Step
 from ..modeling.backbone import FewKeysModel
+from ..modeling.parallel import stock_head_shard
 from ..ops.quantization import is_quantized
 from ..ops.types import Span
 from .context import NO_DOCUMENTS, Documents, compute_dtype
@@ -66,6 +67,8 @@ def _attend(
     else:
         if step.indices.keep_all and step.layer_idx in step.indices.by_layer and not ModuleTracker().is_bw:
             raise refusal("loops over its layers, so in training their shared picks would overwrite each other")
+        if shard := mask.once("head shard", lambda: stock_head_shard(module, q, k, width)):
+            step = step._replace(shard=shard)
         out = mechanism.attention_class.attend(q, keys, step)
     return (out if out.shape[3] == width else out[..., :width]).transpose(1, 2).contiguous()
 

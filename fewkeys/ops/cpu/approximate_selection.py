@@ -6,6 +6,7 @@ sums the probabilities over each list's heads, and picks.
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -194,7 +195,10 @@ def _normalizers(statistics: Array, n_chunks: Value, factors: Array) -> None:
         factors.write(n, factors.read(n, LANES) / reduce_lanes(operator.add, total.value))
 
 
-def approximate_select_llvm(scorer: ScoringHeads, codes: Tensor, topk: TopK, scale: float) -> Tensor:
+def approximate_select_llvm(
+    scorer: ScoringHeads, codes: Tensor, topk: TopK, scale: float, gather: Callable[[Tensor, int], Tensor] | None = None
+) -> Tensor:
+    """Under tensor parallelism, `gather` adds the other processes' heads along a dimension."""
     q, k, (batch, heads, length, size) = dense(scorer.q), dense(scorer.k), scorer.q.shape
     picks = q.new_empty(batch, topk.lists or heads, length, topk.count, dtype=torch.int32)
     n_chunks, at_once = round_up(k.shape[2], _CHUNK) // _CHUNK, min(length, _QUERIES)
@@ -205,5 +209,6 @@ def approximate_select_llvm(scorer: ScoringHeads, codes: Tensor, topk: TopK, sca
     parts = [whole] if length == at_once else zip(*(x.split(at_once, min(x.ndim - 1, 2)) for x in whole), strict=True)
     for own_q, own_picks, lo, hi, last in parts:
         launch(_exponentials, weights, statistics, own_q, k, codes, lo, hi, scale * LOG2_E, **constants)
-        launch(_pick, own_picks, weights, statistics, lo, hi, last, k.shape[2])
+        by_head = (x if gather is None else gather(x, 2) for x in (weights, statistics))
+        launch(_pick, own_picks, *by_head, lo, hi, last, k.shape[2])
     return picks
