@@ -101,7 +101,7 @@ class Reading:
         if self.cache.get_seq_length() < len(self.tokens):
             note(f"This model had to read the documents again with the question, so {self.path} was not written.")
             return
-        note(f"Saving the reading to {self.path} ({self.cache.nbytes / 1e6:,.0f} MB).")
+        note(f"Saving the reading to {self.path} (about {self.cache.nbytes / 1e6:,.0f} MB).")
         assert self.cache.fingerprint is not None
         self.cache.fingerprint.settings["reading"] = self.rule  # it is saved, and the library passes over it
         with explain_full_disk(self.path, "or choose another --cache"):

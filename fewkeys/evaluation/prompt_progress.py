@@ -27,7 +27,8 @@ def prompt_progress(model: PreTrainedModel, n_tokens: int) -> Iterator[None]:
 
     def leave_out_cached(module: nn.Module, args: Any, inputs: dict[str, Any]) -> None:
         """By its first forward, `generate` has cropped the cache to what it shares with the prompt."""
-        if not bar.n and is_our_cache(cache := inputs.get(CACHE_NAME)):
+        cache: Any = inputs.get(CACHE_NAME)
+        if not bar.n and is_our_cache(cache):
             n_left = max(n_tokens - cache.get_seq_length(), 1)
             bar.total, bar.desc = n_left * len(layers), _TITLE.format(n_left)
 
