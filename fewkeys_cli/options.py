@@ -15,7 +15,7 @@ FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no":
 
 def add_model_arguments(
     parser: argparse.ArgumentParser,
-    dtype_help: str = "default: the checkpoint's, or float32 on a CPU without instructions for that",
+    dtype_help: str = "default: the checkpoint's, or float32 where that is much faster",
     required: bool = True,
     mechanisms: Collection[str] = MECHANISMS,
 ) -> None:

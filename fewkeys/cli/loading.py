@@ -5,8 +5,11 @@ import argparse
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..configuration.stock import is_stock
 from ..conversion import convert
 from ..conversion.config import converted_config
+from ..conversion.families import obstacle_to_backbone
+from ..modeling.linear import makes_up_for_avx2
 from ..modeling.mechanisms import is_converted, saved_mechanism
 from ..utils.adapters import is_adapter
 from ..utils.devices import is_slow
@@ -25,11 +28,18 @@ class Checkpoint:
         self.name, self.device, self.fields = arguments.model, arguments.device, config_fields(arguments, convert)
         self.tokenizer_name = arguments.tokenizer or self.name
         self.config = config_of(self.name)
-        self.dtype = arguments.dtype or default_dtype(self.device, self.config.dtype)
+        self.dtype = self.stock_dtype = arguments.dtype or default_dtype(self.device, self.config.dtype)
+        # Other families may multiply outside nn.Linear, as fused experts do.
+        has_only_linear = not (is_stock(self.config) and obstacle_to_backbone(self.config))
+        if not arguments.dtype and self.config.dtype == torch.bfloat16 and has_only_linear and makes_up_for_avx2():
+            self.dtype = "auto"
         self.is_dense = not is_converted(self.config)
         self.mechanism = arguments.attention or saved_mechanism(self.config) or "nsa"
-        if self.fields and not self.is_dense:
-            raise ValueError(f"{self.name} is a fewkeys model, and runs with its saved settings. Leave out --set.")
+        if self.fields.keys() - {"cache_dtype"} and not self.is_dense:
+            raise ValueError(
+                f"{self.name} is a fewkeys model, and runs with its saved settings. Leave out --set, or set only "
+                "cache_dtype."
+            )
 
     def sparse_config(self) -> PreTrainedConfig:
         return converted_config(self.config, self.mechanism, self.fields) if self.is_dense else self.config
@@ -43,8 +53,10 @@ class Checkpoint:
             return load_whole(self.name, dtype=self.dtype, config=self.sparse_config()).to(self.device)
         if self.is_dense:
             return convert(self.name, self.mechanism, dtype=self.dtype, device=self.device, **self.fields)
-        return load_whole(self.name, dtype=self.dtype, attn_implementation=self.mechanism).to(self.device)
+        model = load_whole(self.name, dtype=self.dtype, attn_implementation=self.mechanism).to(self.device)
+        (model.config.fewkeys if is_stock(model.config) else vars(model.config)).update(self.fields)
+        return model
 
     def stock_model(self) -> PreTrainedModel:
         """With transformers' default attention, which is SDPA wherever the family has it."""
-        return load_whole(self.name, dtype=self.dtype).to(self.device)
+        return load_whole(self.name, dtype=self.stock_dtype).to(self.device)

@@ -32,6 +32,11 @@ def _has_kernel() -> bool:
     return llvm_obstacle() is None
 
 
+def makes_up_for_avx2() -> bool:
+    """Whether 16-bit layers are as fast as float32 ones here, though the processor has no instructions for them."""
+    return _WIDENS and _has_kernel()
+
+
 def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
     return type(x) in _PLAIN and x.is_cpu and x.dtype is dtype
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import fewkeys
@@ -164,6 +164,15 @@ def test_an_edit_is_read_from_the_change(command, answer, forwards, edited, n_re
     for first_forward in n_read, 4:  # the second time, only the question
         forwards.clear()
         assert (command(CACHED).out, forwards[0]) == (expected, first_forward)
+
+
+@pytest.mark.parametrize("source", ["chat", "gemma3_text"])
+def test_a_converted_model_takes_an_int8_cache(command, refusal, source):
+    command(f"convert {source} --output converted")
+    line = CACHED.replace("chat", "converted")
+    command(f"{line} --set cache_dtype=int8")
+    assert torch.int8 in {x.dtype for x in load_file("doc.cache").values()}
+    assert "saved settings" in refusal(f"{line} --set nsa_select_topk=9")
 
 
 @pytest.mark.parametrize(
