@@ -28,6 +28,7 @@ from .storage import Bounds, select_rows
 
 _BACKBONE_FIELDS = (
     *("mechanism", "vocab_size", "hidden_size", "num_hidden_layers", "num_key_value_heads", "head_dim"),
+    *("layer_types", "sliding_window"),
     "cache_dtype",
 )
 _MOST_SNAPSHOTS = 4
@@ -79,8 +80,8 @@ class FewKeysCache(Cache):
         capacity = self.max_cache_length and -(-self.max_cache_length // config.alignment) * config.alignment
         self.config, self.signature = config, _signature(config)
         self.metadata = SequenceMetadata(config.alignment, capacity)
-        depths = range(config.num_hidden_layers)
-        self.attention_layers: list[Any] = [self.layer_class(config, n, capacity) for n in depths]
+        classes = [CacheLayer if config.is_dense(n) else self.layer_class for n in range(config.num_hidden_layers)]
+        self.attention_layers: list[Any] = [cls(config, n, capacity) for n, cls in enumerate(classes)]
         self.layers = [self.recurrent_layers.get(n, layer) for n, layer in enumerate(self.attention_layers)]
         self._set_recording(self.is_recording)
 
@@ -377,7 +378,8 @@ class FewKeysCache(Cache):
         cache = cls(base.config, max_cache_len)
         tensors, header, version = read_cache_file(Path(path))
         saved, current = Fingerprint(**header["model"]), fingerprint(base, cache.config)
-        saved.settings.setdefault("cache_dtype", None)  # before format 3
+        for name in ("cache_dtype", "layer_types", "fewkeys.layer_types"):  # older files predate them
+            saved.settings.setdefault(name, None)
         if version == 1:
             precision = header["precision"].split()  # "torch.float32", perhaps with "under torch.bfloat16 autocast"
             saved.settings["autocast"] = len(precision) > 1 and precision[2]

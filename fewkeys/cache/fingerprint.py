@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..configuration.base import FewKeysConfig
+from ..configuration.base import LAYER_FIELDS, FewKeysConfig
 from ..configuration.stock import is_stock
 
 _NO_EFFECT_ON_KEYS = {
@@ -144,7 +144,8 @@ def _settings(model: PreTrainedModel, config: FewKeysConfig) -> dict[str, Any]:
     names = [field.name for field in fields(own) if field.name not in _NO_EFFECT_ON_KEYS]
     settings = {name: vars(own).get(name) for name in names}
     if is_stock(own):
-        budget = set(config.budget_fields) - _NO_EFFECT_ON_KEYS
+        budget = set(config.budget_fields) - _NO_EFFECT_ON_KEYS - set(LAYER_FIELDS)
+        settings |= {f"fewkeys.{name}": getattr(config, name) for name in LAYER_FIELDS}  # the family may have its own
         settings |= {name: getattr(config, name) for name in sorted(budget)} | {"family": own.model_type}
     devices = ("cpu", "cuda") if model.device.type == "meta" else (model.device.type,)  # offloaded weights
     autocast = next((str(torch.get_autocast_dtype(x)) for x in devices if torch.is_autocast_enabled(x)), False)

@@ -31,7 +31,7 @@ class GrowingMemoryLayer(CacheLayer):
     def configure(self, config: GrowingMemoryConfig, layer_idx: int) -> None:
         self.value_sum = self.add_state("value_sum")  # (B, Hkv, D, 1), over the open document
         layers = next(layers for layers in config.layer_sets if layer_idx in layers)
-        windows = [config.at_layer("sliding_window", n) for n in layers]
+        windows = [config.set_window(n) for n in layers]
         self.windows_differ = len(set(windows)) > 1
         if layer_idx == layers[0] and None not in windows:
             self.window = Window(self, max(windows), config.n_sink)

@@ -34,7 +34,7 @@ class CacheLayer(Store):
         self.window: Window | None = None
         if window := config.dense_window(layer_idx):
             self.window = Window(self, window)
-        else:
+        elif not config.is_dense(layer_idx):
             self.configure(config, layer_idx)
 
     def configure(self, config: FewKeysConfig, layer_idx: int) -> None:

@@ -72,5 +72,7 @@ class MoSRAHCache(FewKeysCache):
 
     def get_heads_lengths(self, layer_idx: int) -> Tensor:
         """(B, L): how many tokens each routed head holds. An empty cache has no rows."""
+        if self.config.is_dense(layer_idx):
+            raise ValueError(f"Layer {layer_idx} has no routed heads: it is full or sliding attention.")
         layer = self.attention_layers[layer_idx]
         return layer.tensors.get("head_bounds", torch.zeros(0, layer.n_heads, 2, dtype=torch.long))[..., 1].clone()

@@ -1,5 +1,6 @@
 """The backbone's fields, which are Llama's, and the checks that every config uses."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Self
@@ -11,9 +12,11 @@ from transformers.utils import logging
 from .names import looks_like_a_setting
 
 # 2 added read_summaries. 3 added strict_budget, prefill_threshold and converted stock architectures. 4 added
-# cache_dtype. Older checkpoints leave the new fields at their defaults.
+# cache_dtype, and layer_types with its sliding_window. Older checkpoints leave the new fields at their defaults.
 FORMAT_VERSION = 4
 STRICT_UP_TO = 2048  # tokens of context, which are read by the per-query rule whatever `strict_budget` says
+FULL, SLIDING = "full_attention", "sliding_attention"  # in `layer_types`, beside the mechanism's name
+LAYER_FIELDS = ("layer_types", "sliding_window")
 # "dynamic" and "longrope" are missing: they change every token's rotation with the total length.
 _ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 _ROPE_NEEDS = {"linear": ["factor"], "yarn": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
@@ -21,6 +24,28 @@ _ROPE_NEEDS = {"linear": ["factor"], "yarn": ["factor"], "llama3": ["factor", "l
 
 def is_count(value: object, minimum: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= minimum
+
+
+def pretrained_windows(backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[int | None] | None:
+    """Each layer's window: the source's own or, in a layer that `layer_types` makes slide, the user's."""
+    own, depth = backbone.get("dense_windows"), backbone["num_hidden_layers"]
+    kinds, window = (overrides.get(name) for name in LAYER_FIELDS)
+    given = window if isinstance(window, list | tuple) else [window] * depth
+    if not (isinstance(kinds, list | tuple) and len(kinds) == len(given) == depth):
+        return window or own  # check_fields says what is wrong, if anything
+    _check_full_layers(kinds, own)
+    layers = zip(own or [None] * depth, kinds, given, strict=True)
+    windows = [kept or (new if kind == SLIDING else None) for kept, kind, new in layers]
+    return windows if any(x is not None for x in windows) else None
+
+
+def _check_full_layers(kinds: Any, own_windows: Any) -> None:
+    for n, kind in enumerate(kinds or ()):
+        if kind == FULL and (own_windows[n] if isinstance(own_windows, list | tuple) else own_windows):
+            raise ValueError(
+                f'layer_types cannot make layer {n} "{FULL}": it has a window of its own, or no attention, and stays '
+                "so. Give it the mechanism's name."
+            )
 
 
 class FewKeysConfig(PreTrainedConfig):
@@ -45,6 +70,8 @@ class FewKeysConfig(PreTrainedConfig):
     rms_norm_eps: float = 1e-6
     rope_parameters: dict[str, Any] | None = None
     no_rope_layers: list[int] | None = None
+    layer_types: list[str] | None = None
+    sliding_window: int | list[int | None] | None = None
     attention_bias: bool = False
     attention_output_bias: bool | None = None
     mlp_bias: bool = False
@@ -90,7 +117,10 @@ class FewKeysConfig(PreTrainedConfig):
         if not kwargs.get("return_unused_kwargs"):  # otherwise the model's constructor refuses them
             cls._refuse_misspelt(kwargs)
         # 0.3.0 saved such keys along with the rest, and its checkpoints must open.
-        if stray := [name for name in config_dict if looks_like_a_setting(name, cls)]:  # type: ignore[arg-type]
+        stray = [name for name in config_dict if looks_like_a_setting(name, cls)]  # type: ignore[arg-type]
+        if config_dict.get("format_version") in (1, 2, 3):
+            stray += [name for name in LAYER_FIELDS if name in config_dict and name not in cls.cache_fields]
+        if stray:
             logging.get_logger("transformers").warning(
                 f"config.json holds {', '.join(stray)}, which {cls.mechanism} does not have and has never read."
             )
@@ -140,15 +170,49 @@ class FewKeysConfig(PreTrainedConfig):
         self.require_rope("rope_parameters")
         if not isinstance(self.card_metadata, dict | None):
             self.refuse("card_metadata", "None or a dict")
+        self._check_layer_types()
+
+    def _check_layer_types(self) -> None:
+        kinds, depth, valid = self.layer_types, self.num_hidden_layers, (self.mechanism, FULL, SLIDING)
+        if kinds is not None and not (
+            isinstance(kinds, list | tuple) and len(kinds) == depth and all(kind in valid for kind in kinds)
+        ):
+            self.refuse("layer_types", f"None, or a list of {depth} names, one per layer, among {valid}")
+        self.require_per_layer(1, "sliding_window", optional=True)
+        if any(kind == SLIDING and not self.dense_window(n) for n, kind in enumerate(kinds or ())):
+            self.refuse("sliding_window", f'the window of the "{SLIDING}" layers')
+        # A mechanism that lists the field reads it too.
+        if self.sliding_window is not None and SLIDING not in (kinds or ()) and "sliding_window" not in self.cache_fields:
+            self.refuse("sliding_window", f'None unless layer_types has a "{SLIDING}" layer, whose window it is')
+
+    def validate(self) -> None:
+        """transformers calls this on saving, and would refuse a mechanism's name as a layer type."""
+        plain = copy.copy(self)
+        plain.layer_types = None
+        super(FewKeysConfig, plain).validate()
 
     def at_layer(self, name: str, layer_idx: int) -> Any:
         """The value of a field that is given once or per layer."""
         value = getattr(self, name)
         return value[layer_idx] if isinstance(value, list | tuple) else value
 
+    def is_dense(self, layer_idx: int) -> bool:
+        """Whether the layer is plain attention, full or sliding, in place of the mechanism."""
+        kinds = self.layer_types
+        return kinds is not None and kinds[layer_idx] != self.mechanism
+
     def dense_window(self, layer_idx: int) -> int | None:
-        """The window of a layer that is plain sliding-window attention in place of the mechanism."""
-        return None
+        """The window of such a layer, if it slides."""
+        kinds = self.layer_types
+        return self.at_layer("sliding_window", layer_idx) if kinds and kinds[layer_idx] == SLIDING else None
+
+    def dense_keys_read(self, layer_idx: int, length: int) -> int:
+        return min(self.dense_window(layer_idx) or length, length)
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        """The layers that attend by the mechanism."""
+        return [n for n in range(self.num_hidden_layers) if not self.is_dense(n)]
 
     @property
     def alignment(self) -> int:
@@ -227,25 +291,36 @@ class FewKeysConfig(PreTrainedConfig):
 class TrainingFreeConfig(FewKeysConfig):
     """A mechanism that pretrained weights can use as they are, so it runs on stock models too."""
 
-    budget_fields: ClassVar[tuple[str, ...]] = (
-        "cache_dtype",
-    )  # those that need no new weights, which `config.fewkeys` takes
+    # Those that need no new weights, which `config.fewkeys` takes.
+    budget_fields: ClassVar[tuple[str, ...]] = ("cache_dtype", *LAYER_FIELDS)
 
     dense_windows: list[int | None] | None = None
 
     def check_fields(self) -> None:
-        super().check_fields()
+        self.require_counts(1, "num_hidden_layers")
         self.require_per_layer(1, "dense_windows", optional=True)
+        super().check_fields()
+        _check_full_layers(self.layer_types, self.dense_windows)
+
+    # A decode step calls the next three in every layer, and each read of a config's attribute is slow.
+
+    def is_dense(self, layer_idx: int) -> bool:
+        own = self.dense_windows
+        own = own[layer_idx] if isinstance(own, (list, tuple)) else own
+        return own is not None or (self.layer_types is not None and super().is_dense(layer_idx))
 
     def dense_window(self, layer_idx: int) -> int | None:
-        return self.at_layer("dense_windows", layer_idx)
+        own = self.dense_windows
+        own = own[layer_idx] if isinstance(own, (list, tuple)) else own
+        return own if own or self.layer_types is None else super().dense_window(layer_idx)
 
     @property
     def sparse_layers(self) -> list[int]:
-        windows, depth = self.dense_windows, self.num_hidden_layers
-        return [
-            n for n, x in enumerate(windows if isinstance(windows, list | tuple) else [windows] * depth) if x is None
-        ]
+        windows, kinds = self.dense_windows, self.layer_types
+        if not isinstance(windows, (list, tuple)):
+            windows = [windows] * self.num_hidden_layers
+        layers = [n for n, window in enumerate(windows) if window is None]
+        return layers if kinds is None else [n for n in layers if kinds[n] not in (FULL, SLIDING)]
 
 
 class TopKConfig(TrainingFreeConfig):

@@ -1,6 +1,6 @@
 """Dense attention and a plain window, to compare the mechanisms with."""
 
-from .base import TrainingFreeConfig
+from .base import LAYER_FIELDS, TrainingFreeConfig
 
 
 class DenseConfig(TrainingFreeConfig):
@@ -11,7 +11,7 @@ class DenseConfig(TrainingFreeConfig):
     cache_fields = module_fields = ("dense_windows",)
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        return min(self.dense_window(layer_idx) or length, length)
+        return self.dense_keys_read(layer_idx, length)
 
     @property
     def has_dense_form(self) -> bool:
@@ -25,7 +25,7 @@ class WindowConfig(TrainingFreeConfig):
     mechanism = "window"
     cache_fields = ("window_size", "n_sink", "dense_windows")
     module_fields = ("dense_windows",)
-    budget_fields = ("window_size", "n_sink", "cache_dtype")
+    budget_fields = ("window_size", "n_sink", *LAYER_FIELDS, "cache_dtype")
 
     window_size: int | list[int] = 2044
     n_sink: int = 4  # without its first tokens, a pretrained model under a window falls apart
@@ -36,4 +36,6 @@ class WindowConfig(TrainingFreeConfig):
         self.require_counts(0, "n_sink")
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        return min(self.dense_window(layer_idx) or self.at_layer("window_size", layer_idx) + self.n_sink, length)
+        if self.is_dense(layer_idx):
+            return self.dense_keys_read(layer_idx, length)
+        return min(self.at_layer("window_size", layer_idx) + self.n_sink, length)

@@ -1,8 +1,8 @@
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from .base import FewKeysConfig, is_count
+from .base import SLIDING, FewKeysConfig, is_count, pretrained_windows
 
 
 class GrowingMemoryConfig(FewKeysConfig):
@@ -16,21 +16,19 @@ class GrowingMemoryConfig(FewKeysConfig):
 
     kv_share_group: int | list[int] = 2
     use_memory: bool = True
-    sliding_window: int | list[int | None] | None = None
     n_sink: int = 0
     normalize_kv_input: bool = False
 
     @classmethod
     def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
-        windows = {"sliding_window": backbone["dense_windows"], "dense_windows": None}
-        return super().for_pretrained({**backbone, **windows}, overrides)
+        windows = {"sliding_window": pretrained_windows(backbone, overrides)}
+        return super().for_pretrained({**backbone, "dense_windows": None}, {**overrides, **windows})
 
     def check_fields(self) -> None:
         super().check_fields()
         self.require_flags("use_memory", "normalize_kv_input")
-        self.require_per_layer(1, "sliding_window", optional=True)
         self.require_counts(0, "n_sink")
-        sizes, depth = self.kv_share_group, self.num_hidden_layers
+        sizes, depth = self.kv_share_group, len(self.sparse_layers)
         listed = isinstance(sizes, list | tuple) and all(is_count(size, 1) for size in sizes) and sum(sizes) == depth
         if not (listed or is_count(sizes, 1)):
             self.refuse("kv_share_group", f"an integer of at least 1, or a list of set sizes that sums to {depth}")
@@ -39,12 +37,22 @@ class GrowingMemoryConfig(FewKeysConfig):
                 self.refuse("no_rope_layers", f"the same for layers {list(layers)}, which share their keys")
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        memories = sum(layers.stop <= layer_idx for layers in self.layer_sets) * self.use_memory
-        return memories + min((self.at_layer("sliding_window", layer_idx) or length) + self.n_sink, length)
+        if self.is_dense(layer_idx):
+            return self.dense_keys_read(layer_idx, length)
+        memories = sum(layers[-1] < layer_idx for layers in self.layer_sets) * self.use_memory
+        return memories + min((self.set_window(layer_idx) or length) + self.n_sink, length)
+
+    def set_window(self, layer_idx: int) -> int | None:
+        """A layer's window on its set's keys. Where there are sliding layers, a single number is theirs alone."""
+        window = self.sliding_window
+        if isinstance(window, list | tuple):
+            return window[layer_idx]
+        return None if window is None or SLIDING in (self.layer_types or ()) else window
 
     @property
-    def layer_sets(self) -> list[range]:
-        """The layers of each set. With one size for all, the last set takes what is left."""
-        sizes, depth = self.kv_share_group, self.num_hidden_layers
+    def layer_sets(self) -> list[Sequence[int]]:
+        """The layers of each set, which steps over plain layers. With one size, the last set takes what is left."""
+        layers = range(self.num_hidden_layers) if self.layer_types is None else self.sparse_layers
+        sizes, depth = self.kv_share_group, len(layers)
         ends = [*range(sizes, depth, sizes), depth] if isinstance(sizes, int) else itertools.accumulate(sizes)
-        return [range(first, stop) for first, stop in itertools.pairwise([0, *ends])]
+        return [layers[first:stop] for first, stop in itertools.pairwise([0, *ends]) if stop]

@@ -1,6 +1,6 @@
 from typing import Any, ClassVar
 
-from .base import TopKConfig, is_count
+from .base import LAYER_FIELDS, TopKConfig, is_count
 
 
 class MemorySparseConfig(TopKConfig):
@@ -12,6 +12,7 @@ class MemorySparseConfig(TopKConfig):
     module_fields = ("n_memory_tokens", "memory_bias_init", "ternary_projections", "dense_windows")
     budget_fields = (
         *("sparse_topk", "recent_window_size", "index_topk_freq", "index_topk_pattern", "index_scope"),
+        *LAYER_FIELDS,
         *("strict_budget", "prefill_threshold", "cache_dtype"),
     )
     pretrained_defaults: ClassVar[dict[str, Any]] = {
@@ -84,8 +85,8 @@ class MemorySparseConfig(TopKConfig):
         )
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        if own_window := self.dense_window(layer_idx):
-            return min(own_window, length)
+        if self.is_dense(layer_idx):
+            return self.dense_keys_read(layer_idx, length)
         picked = self.at_layer("sparse_topk", self.full_layer_of(layer_idx))
         far = min(picked + self.at_layer("recent_window_size", layer_idx), length)
         local = min(far, self.at_layer("local_window_size", layer_idx))

@@ -2,7 +2,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
-from .base import FewKeysConfig
+from .base import SLIDING, FewKeysConfig, pretrained_windows
 
 _PRETRAINED_WINDOW = 1024
 
@@ -43,6 +43,9 @@ class MoSRAHConfig(FewKeysConfig):
             "mosrah_rope_parameters": copy.deepcopy(overrides.get("rope_parameters") or backbone["rope_parameters"]),
             "dense_windows": None,
         }
+        windows = pretrained_windows(backbone, overrides)
+        if SLIDING in (overrides.get("layer_types") or ()):
+            overrides = {**overrides, "sliding_window": windows}
         config, sizes = super().for_pretrained({**backbone, **defaults}, overrides), []
         # No layer sees further than it did. Routed heads rotate, so they cannot stand in for a layer without RoPE.
         for n, limit in enumerate(backbone["dense_windows"] or [None] * config.num_hidden_layers):
@@ -70,6 +73,8 @@ class MoSRAHConfig(FewKeysConfig):
 
     def keys_read(self, layer_idx: int, length: int) -> float:
         """The routed heads' keys are spread over the local heads, which makes the work comparable with theirs."""
+        if self.is_dense(layer_idx):
+            return self.dense_keys_read(layer_idx, length)
         routed = self.num_selected_heads * -(-length // self.alignment)
         return min(self.at_layer("window_size", layer_idx) + self.n_sink, length) + routed / self.num_attention_heads
 

@@ -2,7 +2,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from .base import TopKConfig, is_count
+from .base import LAYER_FIELDS, TopKConfig, is_count
 
 FORCED_BLOCKS = 3  # the first block and the two newest
 _LARGEST_BLOCK = 2**16  # a cache allocates whole blocks
@@ -21,6 +21,7 @@ class NSAConfig(TopKConfig):
         "nsa_select_topk",
         "sliding_window_size",
         "read_summaries",
+        *LAYER_FIELDS,
         "strict_budget",
         "prefill_threshold",
         "cache_dtype",
@@ -77,8 +78,8 @@ class NSAConfig(TopKConfig):
         return self.at_layer("sliding_window_size", layer_idx) + blocks * self.select_block_size
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        if own_window := self.dense_window(layer_idx):
-            return min(own_window, length)
+        if self.is_dense(layer_idx):
+            return self.dense_keys_read(layer_idx, length)
         window = min(self.at_layer("sliding_window_size", layer_idx), length)
         blocks = self.at_layer("nsa_select_topk", layer_idx) + (self.select_by == "key")
         older = length - window if self.gate == "mass" else length

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.utils import logging
 
-from .base import FORMAT_VERSION, FewKeysConfig, TopKConfig, TrainingFreeConfig
+from .base import FORMAT_VERSION, LAYER_FIELDS, FewKeysConfig, TopKConfig, TrainingFreeConfig
 
 _FULL = {"full_attention", "attention", "hybrid"}
 _SLIDING = {"sliding_attention", "hybrid_sliding"}
@@ -55,19 +55,21 @@ def effective_window(window: int | None, config: PreTrainedConfig) -> int | None
 def _declared_window(config: PreTrainedConfig) -> int | None:
     """Some Llama checkpoints carry a `sliding_window`, which their family neither declares nor reads."""
     declared = hasattr(type(config), "sliding_window") or "sliding_window" in config.attribute_map
-    return effective_window(config.sliding_window, config) if declared else None
+    return effective_window(config.sliding_window, config) if declared and is_stock(config) else None
 
 
 def layer_types(config: PreTrainedConfig) -> list[str]:
-    """Of a decoder's config, in transformers' words."""
+    """Of a decoder's config, in transformers' words. Our backbone's layers all count as attention without a window."""
+    if not is_stock(config):
+        return ["full_attention"] * config.num_hidden_layers
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     return list(kinds or ["sliding_attention"] * config.num_hidden_layers)
 
 
 def sliding_windows(config: PreTrainedConfig) -> list[int | None]:
     """Each layer's own window: None where it attends to every key, and 1 where it has no attention."""
-    window = _declared_window(config)
     recurrent = "recurrent" in (kinds := layer_types(config))  # RecurrentGemma's "attention" slides
+    window = _declared_window(config)
     full = set() if recurrent else _FULL
     return [None if kind in full else window if kind in ATTENTION_LAYERS else 1 for kind in kinds]
 
@@ -123,7 +125,7 @@ def _added_settings(config_class: Any, family: Any, names: tuple[str, ...]) -> l
     """The names that the family does not declare, and that are or resemble a mechanism's."""
     ours = {name for cls in TopKConfig.__subclasses__() for name in cls.budget_fields if name.count("_") > 1}
     ours |= {"sparse_topk", "attention_backend", *config_class.__annotations__, *config_class.budget_fields}
-    added = [name for name in names if not hasattr(family, name) and name not in ("sliding_window", "fewkeys")]
+    added = [name for name in names if not hasattr(family, name) and name not in (*LAYER_FIELDS, "fewkeys")]
     return [name for name in added if name.startswith("nsa_") or difflib.get_close_matches(name, ours, cutoff=0.9)]
 
 
@@ -137,11 +139,17 @@ def mechanism_config(config_class: type[FewKeysConfig], config: PreTrainedConfig
             f"{name} needs weights that a {config.model_type} model does not have. "
             f'Convert it instead: fewkeys.convert(model_or_id, "{name}", data=texts).'
         )
-    windows = sliding_windows(config.get_text_config(decoder=True))
+    windows = sliding_windows(decoder := config.get_text_config(decoder=True))
     backbone = {"num_hidden_layers": len(windows), "dense_windows": windows}
     budget = stock_budget(config_class, config)
+    if isinstance(kinds := budget.get("layer_types"), list | tuple) and len(kinds) == len(windows):
+        # A layer without attention may go by its own type, as in the model's list.
+        pairs = zip(kinds, layer_types(decoder), strict=True)
+        budget["layer_types"] = [config_class.mechanism if x == own not in ATTENTION_LAYERS else x for x, own in pairs]
     key = repr((backbone, config_class.pretrained_defaults, budget))
     if (settings := _SETTINGS.get((config_class, key))) is None:  # every forward asks, and a config is slow to build
+        if config_class.mechanism in layer_types(decoder):
+            raise ValueError("config.layer_types describes the model's own layers. Put yours in config.fewkeys.")
         settings = _SETTINGS[config_class, key] = config_class.for_pretrained(backbone, budget)
     return settings
 

@@ -138,6 +138,8 @@ def _check_options(
 
 def _fitting_length(config: PreTrainedConfig, recipe: Recipe, length: int | None) -> int:
     settings, longest = settings_of(config), max_positions(config)
+    if not settings.sparse_layers:
+        raise ValueError("Every layer of this model keeps its own window or type, so there is nothing to calibrate.")
     length = length or min(max(recipe.length(settings), 16), longest)
     if length > longest:
         raise ValueError(f"length must be at most the source's max_position_embeddings ({longest}), but is {length}.")

@@ -43,8 +43,6 @@ class _Setting(NamedTuple):
 
 
 def _check(config: Any, length: int) -> None:
-    if not config.sparse_layers:
-        raise ValueError("Every layer of this model keeps its own window, so there is nothing to calibrate.")
     for name in _BUDGET_FIELDS[config.mechanism]:
         if not isinstance(getattr(config, name), int):
             raise ValueError(f"Calibration chooses {name} for each layer. Give one value, as the average, or no data.")

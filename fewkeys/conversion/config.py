@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from ..configuration.base import FewKeysConfig, TrainingFreeConfig
+from ..configuration.base import LAYER_FIELDS, SLIDING, FewKeysConfig, TrainingFreeConfig
 from ..configuration.stock import mark_converted, warn_if_all_sliding
 from ..modeling.mechanisms import is_converted, mechanism_of, model_class_of, own_budget, set_budget
 from ..utils.loading import auto_class
@@ -18,7 +18,7 @@ _FIXED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "hidden_act", "no_rope_layers", "attention_bias", "attention_output_bias"),
     *("mlp_bias", "qk_norm", "tie_word_embeddings", "dense_windows", "gate", "ternary_projections", "num_local_heads"),
-    *("normalize_kv_input", "sliding_window"),
+    "normalize_kv_input",
 )
 _ON_ANY_MODEL = ("attention_backend", "card_metadata")
 _HIGHEST_MEMORY_BIAS = -6.0  # at which new memory tokens were seen to cost under 1% of perplexity on ordinary text
@@ -47,7 +47,7 @@ def converted_config(source: PreTrainedConfig, mechanism: str, fields: Mapping[s
 
 def dense_config(source: PreTrainedConfig, like: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
     """The source with dense attention, in the architecture of its conversion `like`, and with that one's RoPE."""
-    common = {name: value for name, value in fields.items() if name in FewKeysConfig.__annotations__}
+    common = {name: fields[name] for name in fields.keys() & FewKeysConfig.__annotations__.keys() - set(LAYER_FIELDS)}
     if isinstance(like, FewKeysConfig):
         return _backbone_config(source, model_class_of("dense").config_class, common)
     return _stock_config(source, "dense", common)
@@ -67,7 +67,8 @@ def _backbone_config(
     source: PreTrainedConfig, config_class: type[FewKeysConfig], fields: Mapping[str, Any]
 ) -> FewKeysConfig:
     safe = config_class.for_pretrained(backbone_fields(source), {})
-    for name in _FIXED:
+    has_sliding_layers = SLIDING in (fields.get("layer_types") or ())
+    for name in _FIXED if has_sliding_layers else (*_FIXED, "sliding_window"):
         if name in fields and fields[name] != (kept := getattr(safe, name, fields[name])):
             raise ValueError(f"{name}={fields[name]!r} would break a pretrained model. Keep {name}={kept!r}.")
     if isinstance(rope := fields.get("rope_parameters"), dict):  # scaling must not reset the source's base

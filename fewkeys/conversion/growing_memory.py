@@ -36,7 +36,8 @@ def count_sharing_layers(config: FewKeysConfig, cache_saving: float | None, sets
             raise ValueError("cache_saving chooses the sets, and kv_share_group gives them. Pass only one.")
         if unable := [n for layers in config.layer_sets for n in layers[1:] if n not in able]:
             raise ValueError(
-                f"kv_share_group puts layer {unable[0]} in a set with a layer of another window. Start a set there."
+                f"kv_share_group puts layer {unable[0]} in a set with a layer of another window, or across a full or "
+                "sliding layer. Start a set there."
             )
         return 0
     saving, depth = _SAVING if cache_saving is None else cache_saving, config.num_hidden_layers
@@ -51,23 +52,21 @@ def count_sharing_layers(config: FewKeysConfig, cache_saving: float | None, sets
 
 
 def _able_to_share(config: FewKeysConfig) -> list[int]:
-    kinds = [
-        (config.at_layer("sliding_window", n), config.at_layer("no_rope_layers", n) == 0)
-        for n in range(config.num_hidden_layers)
-    ]
-    return [n for n in range(1, len(kinds)) if kinds[n] == kinds[n - 1]]
+    kinds = {n: (config.set_window(n), config.at_layer("no_rope_layers", n) == 0) for n in config.sparse_layers}
+    return [n for n in kinds if kinds[n] == kinds.get(n - 1)]
 
 
 def _start(job: Job) -> FewKeysForCausalLM:
     if not job.n_sharing:
         return job.build()
-    depth = job.teacher.config.num_hidden_layers
-    return job.build(kv_share_group=cheapest_sets(sharing_costs(job), job.n_sharing, depth))
+    unshared = job.build(copy_weights=False, use_memory=False)  # the source, with each layer's keys handed on
+    sizes = cheapest_sets(sharing_costs(unshared, job), job.n_sharing, unshared.config.num_hidden_layers)
+    sets = zip(itertools.accumulate(sizes), sizes, strict=True)
+    return job.build(kv_share_group=[size for stop, size in sets if not unshared.config.is_dense(stop - 1)])
 
 
-def sharing_costs(job: Job) -> dict[int, float]:
+def sharing_costs(teacher: FewKeysForCausalLM, job: Job) -> dict[int, float]:
     """For each layer, the divergence from the teacher if it alone shared its predecessor's keys, after a quick fit."""
-    teacher = job.build(copy_weights=False, use_memory=False)  # the source, with each layer's keys handed on
     passages = job.passages[:, :_TRIAL_LENGTH]
     n_fitted = min(_N_REGRESSED, len(passages) - 1)
     stream, tried = ResidualStream(teacher, job.samples(passages[: n_fitted + 2])), slice(n_fitted, None)
@@ -112,6 +111,8 @@ def _fit_sets(model: FewKeysForCausalLM, job: Job) -> None:
     sets = model.config.layer_sets
     last = max((n for n, layers in enumerate(sets) if len(layers) > 1), default=-1)
     for layers in progress(sets[: last + 1], "Fitting the sets"):
+        for stream in student, teacher:
+            stream.advance(layers[0] - stream.depth)  # past full and sliding layers
         if len(layers) > 1:
             _start_sharing(student.branch(slice(_N_REGRESSED)), teacher.branch(slice(_N_REGRESSED)), len(layers))
         teacher.advance(len(layers))

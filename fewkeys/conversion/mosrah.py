@@ -19,7 +19,7 @@ _N_SAMPLED = 2  # samples on which heads are compared and copied
 
 
 def _narrowest_window(config: FewKeysConfig) -> int:
-    return min(config.at_layer("window_size", n) for n in range(config.num_hidden_layers))
+    return min(config.at_layer("window_size", n) for n in config.sparse_layers)
 
 
 def _check(config: FewKeysConfig, length: int) -> None:
@@ -33,8 +33,8 @@ def _check(config: FewKeysConfig, length: int) -> None:
 def _start(job: Job) -> FewKeysForCausalLM:
     """Window-only attention, with routed heads that add nothing yet."""
     model = job.build()
-    for layer in model.model.layers:
-        attention: Any = layer.self_attn
+    for n in model.config.sparse_layers:
+        attention: Any = model.model.layers[n].self_attn
         attention.ensemble.o_proj.zero_()
         if model.config.num_selected_heads == model.config.num_mosrah_heads:
             attention.router.weight.zero_()
@@ -46,6 +46,10 @@ def _fit_layers(model: FewKeysForCausalLM, job: Job) -> FewKeysForCausalLM:
     samples = job.samples(job.passages)
     student, teacher = ResidualStream(model, samples), ResidualStream(job.teacher, samples)
     for layer in progress(model.model.layers, "Fitting the layers"):
+        if model.config.is_dense(layer.layer_idx):
+            teacher.advance()
+            student.advance()
+            continue
         sample = teacher.branch(slice(_N_SAMPLED))
         teacher.attend()
         _copy_heads(layer.self_attn, sample, _ranked_heads(layer, sample))

@@ -90,7 +90,11 @@ def _in_backbone(
 def _placed(weights: dict[str, Tensor], config: FewKeysConfig) -> dict[str, Tensor]:
     """The source's weights under our names, without those that the mechanism does away with."""
     if config.mechanism == "mosrah":
-        return {name.replace(".self_attn.", ".self_attn.local."): weight for name, weight in weights.items()}
+        own = tuple(f"model.layers.{n}." for n in config.sparse_layers)
+        return {
+            name.replace(".self_attn.", ".self_attn.local.") if name.startswith(own) else name: weight
+            for name, weight in weights.items()
+        }
     sharing = [n for layers in getattr(config, "layer_sets", []) for n in layers[1:]]
     unused = tuple(f"model.layers.{n}.self_attn.{part}_" for n in sharing for part in "kv")
     return {name: weight for name, weight in weights.items() if not name.startswith(unused)}

@@ -49,8 +49,11 @@ def prompt_keys_read(config: PreTrainedConfig, cache: Cache | None, length: int)
     positions = [1 + round(i * (length - 1) / (n - 1)) for i in range(n)]
     if (counted := getattr(cache, "prompt_keys_read", None)) is None:
         return fmean(keys_read(config, position) for position in positions)
-    windows = map(settings_of(config).dense_window, _attention_windows(config))  # the count omits sliding layers
-    return fmean(fmean(min(own, position) for position in positions) if own else counted for own in windows)
+    settings = settings_of(config)  # the count omits full and sliding layers
+    return fmean(
+        fmean(settings.keys_read(n, position) for position in positions) if settings.is_dense(n) else counted
+        for n in _attention_windows(config)
+    )
 
 
 def _attention_windows(config: PreTrainedConfig) -> dict[int, int | None]:
@@ -62,7 +65,8 @@ def _attention_windows(config: PreTrainedConfig) -> dict[int, int | None]:
 
 def window_budget(config: PreTrainedConfig, source: PreTrainedConfig, length: int) -> int:
     """The window under which `source` reads as many keys, or, where layers share theirs, stores as many."""
-    share = len(config.layer_sets) / config.num_hidden_layers if hasattr(config, "layer_sets") else 1
+    n_sharing = sum(len(layers) - 1 for layers in getattr(config, "layer_sets", []))
+    share = 1 - n_sharing / config.num_hidden_layers if n_sharing else 1
     windows = list(_attention_windows(source).values())
     if all(windows):
         return length

@@ -78,10 +78,10 @@ class Attention(nn.Module):
         """Rotated queries (B, H, T, D), and the keys and values so far -> (B, H, T, D)."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Any, ...]:
+    def forward(self, x: Tensor, residual: Tensor, step: Step, *shared: Any) -> tuple[Any, ...]:
         q = self.rotate(self.queries(x), step)
         keys = step.cache.update(*self.keys_and_values(x, step), step.layout)
-        return (self.output(self.attend(q, keys, step)),)
+        return self.output(self.attend(q, keys, step)), *shared
 
     def queries(self, x: Tensor) -> Tensor:
         """(B, H, T, D), not yet rotated."""
@@ -104,7 +104,7 @@ class Attention(nn.Module):
 
 
 def dense_attention(q: Tensor, keys: Keys, step: Step) -> Tensor:
-    """Over every key, or over the layer's entry of `dense_windows`."""
+    """Over every key, or over the window of a sliding layer."""
     return step.primitives(q).window(q, *keys[:3], step.config.dense_window(step.layer_idx))
 
 

@@ -29,7 +29,7 @@ from .rope import Rope, Rotation
 _MODULE_FIELDS = (
     *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
     *("rms_norm_eps", "rope_parameters", "no_rope_layers", "attention_bias", "attention_output_bias", "mlp_bias"),
-    "qk_norm",
+    *("qk_norm", "layer_types"),
 )
 _PLAIN_VALUES = (int, float, str, list, tuple, dict, type(None))
 
@@ -136,7 +136,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
         return self.attention_class in (DenseAttention, WindowAttention)
 
     def build_attention(self, layer_idx: int) -> nn.Module:
-        attention = DenseAttention if self.config.dense_window(layer_idx) else self.attention_class
+        attention = DenseAttention if self.config.is_dense(layer_idx) else self.attention_class
         return attention(self.config, layer_idx)
 
     def build_output(self, shared: list[Any], **fields: Any) -> BaseModelOutputWithPast:

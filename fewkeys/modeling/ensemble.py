@@ -36,6 +36,8 @@ class BottleneckedEnsembleAttention(nn.Module):
 
     def __init__(self, config: MoSRAHConfig, layer_idx: int = 0) -> None:
         super().__init__()
+        if config.is_dense(layer_idx):
+            raise ValueError(f"layer_types gives layer {layer_idx} no routed heads. Pass a mosrah layer's layer_idx.")
         self.config, self.layer_idx = config, layer_idx
         n_heads, width, size = config.num_mosrah_heads, config.hidden_size, config.head_dim
         self.q_proj, self.k_proj, self.v_proj = (nn.Parameter(torch.empty(n_heads, width, size)) for _ in range(3))

@@ -68,7 +68,7 @@ class GrowingMemoryAttention(UnquantizedParent, Attention):
         else:
             shared = Shared(*from_previous)
         q = self.queries(x)
-        ops, window = step.primitives(q), step.setting("sliding_window")
+        ops, window = step.primitives(q), config.set_window(step.layer_idx)
         heads = ops.window(self.rotate(q, step), shared.keys, shared.values, shared.layout, window, config.n_sink)
         if self.n_memories:
             gate = self.memory_gate(heads)

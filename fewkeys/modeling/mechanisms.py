@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ..configuration.base import FewKeysConfig, TrainingFreeConfig
+from ..configuration.base import LAYER_FIELDS, FewKeysConfig, TrainingFreeConfig
 from ..configuration.stock import converted_mechanism, is_stock, mechanism_config
 from .causal_lm import FewKeysForCausalLM
 
@@ -47,7 +47,8 @@ def saved_mechanism(config: PreTrainedConfig) -> str | None:
         return mechanism_of(config)
     if not (names := _given_budget(config).keys() - {"attention_backend"}):
         return None
-    for mechanism in MECHANISMS:
+    named = [name for name in MECHANISMS if name in (_given_budget(config).get("layer_types") or ())]
+    for mechanism in named or MECHANISMS:
         if names <= _budget_fields(mechanism):
             return mechanism
     raise ValueError(
@@ -58,7 +59,10 @@ def saved_mechanism(config: PreTrainedConfig) -> str | None:
 
 def own_budget(mechanism: str, source: PreTrainedConfig) -> dict[str, Any]:
     """What a stock model's config sets for this mechanism. Its budget may have been meant for another."""
-    return {name: copy.copy(x) for name, x in _given_budget(source).items() if name in _budget_fields(mechanism)}
+    budget = {name: copy.copy(x) for name, x in _given_budget(source).items() if name in _budget_fields(mechanism)}
+    if kinds := budget.get("layer_types"):
+        budget["layer_types"] = [mechanism if kind in MECHANISMS else kind for kind in kinds]
+    return budget
 
 
 def set_budget(config: PreTrainedConfig, budget: dict[str, Any]) -> None:
@@ -75,7 +79,7 @@ def _budget_fields(*mechanisms: str) -> set[str]:
 
 def _budget_attributes(config: PreTrainedConfig) -> dict[str, Any]:
     """The fields that were set on a stock config as they are on ours. Other tools leave a `window_size` there."""
-    decoder, names = config.get_text_config(decoder=True), _budget_fields(*MECHANISMS) - {"window_size"}
+    decoder, names = config.get_text_config(decoder=True), _budget_fields(*MECHANISMS) - {"window_size", *LAYER_FIELDS}
     return {name: x for name, x in vars(decoder).items() if name in names and not hasattr(type(decoder), name)}
 
 

@@ -128,7 +128,7 @@ class MoSRAHModel(FewKeysModel):
         if shared:
             totals = RoutingTotals(*shared)
             new = slice(-fields["last_hidden_state"].shape[1], None)  # without a tuned prefix
-            fields.update(token_aux_loss=totals.loss[:, new] / len(self.layers), head_load=totals.load)
+            fields.update(token_aux_loss=totals.loss[:, new] / len(totals.load), head_load=totals.load)
             fields.update(router_logits=totals.logits[:, :, new].flatten(1, 2).unbind())
         return MoSRAHModelOutput(**fields)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from ..cache.window import Keys
-from ..modeling.attention import Step
+from ..modeling.attention import Step, dense_attention
 from ..modeling.backbone import FewKeysModel
 from ..modeling.parallel import stock_head_shard
 from ..ops.quantization import is_quantized
@@ -62,8 +62,10 @@ def _attend(
         keys = keys._replace(layout=layout.once(("last", length), lambda: layout.last(length)))
     if mask.window is not None:
         out = _sliding(q, keys, step, mask)
-    elif step.config.dense_window(step.layer_idx):
-        raise refusal("has a layer that attends to every key, though its config says otherwise")
+    elif step.config.is_dense(step.layer_idx):
+        if step.setting("dense_windows"):
+            raise refusal("has a layer that attends to every key, though its config says otherwise")
+        out = dense_attention(q, keys, step)
     else:
         if step.indices.keep_all and step.layer_idx in step.indices.by_layer and not ModuleTracker().is_bw:
             raise refusal("loops over its layers, so in training their shared picks would overwrite each other")

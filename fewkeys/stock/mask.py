@@ -110,7 +110,8 @@ class CachedMask(StockMask):
         updated, (cached_k, cached_v, frame, offset) = self.source
         if is_quantized(cached_k) and not (k is cached_k and v is cached_v):
             raise int8_refusal()
-        if context.config.dense_window(updated) not in (None, self.window):
+        kept = context.config.dense_window(updated)
+        if kept is not None and kept != (self.window or context.config.dense_window(n)):
             raise refusal("has a cache that forgets keys which its layers should see")
         store, layout = context.cache.attention_layers[own], self.layout.to(k.device)
         keys = Keys(k, v, frame.to(k.device), None if offset is None else offset.to(k.device))
@@ -155,7 +156,7 @@ class UncachedMask(StockMask):
             self.whole = self._layout(config.alignment if self.window is None else 1, documents)
         whole, n = self.whole.to(k.device), _depth(module, config)
         if n is None:  # Zamba's layers take turns with one attention module
-            n = next(self.once("turns", lambda: iter(config.sparse_layers)), None)
+            n = next(self.once("turns", lambda: (i for i, x in enumerate(config.dense_windows) if x is None)), None)
         if n is None:
             raise _unnumbered()
         # A static cache hands over its unused end too.

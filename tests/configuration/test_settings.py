@@ -15,7 +15,7 @@ from tests.generation.models import EXACT, model_of, text
 
 MISSPELT = [
     *("nsa_topk", "topk", "top_k_blocks", "window", "windw_size", "sparse_top_k", "block_size", "num_blocks"),
-    *("num_layers", "n_heads", "num_kv_heads", "hiden_size", "num_memory_slots", "gate_type", "layer_types"),
+    *("num_layers", "n_heads", "num_kv_heads", "hiden_size", "num_memory_slots", "gate_type", "layer_type"),
 ]
 OTHER_TOOLS = dict(
     pretraining_tp=1,

@@ -55,6 +55,15 @@ MEMORY_SPARSE = Case(
 GROWING_MEMORY = Case("growing_memory", dict(num_hidden_layers=4, kv_share_group=[1, 2, 1]))
 MOSRAH = Case("mosrah", dict(num_mosrah_heads=6, num_selected_heads=2, window_size=5))
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def mixed(case, *kinds, **fields):
+    """With these layer types, where None is the mechanism's own."""
+    kinds = [kind or case.mechanism for kind in kinds]
+    return case.but(num_hidden_layers=len(kinds), layer_types=kinds, sliding_window=6, **fields)
+
+
 CASES = {
     "nsa": NSA,
     "nsa-mass": NSA.but(gate="mass"),
@@ -120,6 +129,11 @@ CASES = {
         no_rope_layers=[1, 0],
         **BACKBONE_OPTIONS,
     ),
+    # What the mechanism's layers share has to cross the plain ones.
+    "nsa-mixed": mixed(NSA, SLIDING, None, FULL),
+    "memory_sparse-mixed": mixed(MEMORY_SPARSE, FULL, None, SLIDING, None),
+    "growing_memory-mixed": mixed(GROWING_MEMORY, None, SLIDING, None, FULL, None, kv_share_group=2, n_sink=1),
+    "mosrah-mixed": mixed(MOSRAH, FULL, None, SLIDING, None, n_sink=1),
 }
 
 # For inputs of hundreds of tokens, where back ends work in several tiles and change their strategy.

@@ -106,6 +106,23 @@ def windowed_attention(layer, window, sinks=0):
     return linear(layer.per_token_and_head(output), layer.weights, "o_proj")
 
 
+def is_plain(config, index):
+    """Whether the layer is ordinary attention, full or sliding, in place of the mechanism."""
+    kind = config.layer_types and config.layer_types[index]
+    return kind in ("full_attention", "sliding_attention") or own_window(config, index) is not None
+
+
+def own_window(config, index):
+    windows = getattr(config, "dense_windows", None)
+    return windows and windows[index]
+
+
+def plain_attention(layer):
+    slides = layer.config.layer_types and layer.config.layer_types[layer.index] == "sliding_attention"
+    window = layer.setting("sliding_window") if slides else None
+    return windowed_attention(layer, own_window(layer.config, layer.index) or window)
+
+
 def causal_lm(attention, config, parameters, tokens, positions=None):
     positions = list(range(len(tokens))) if positions is None else positions
     shared = {}
@@ -113,7 +130,8 @@ def causal_lm(attention, config, parameters, tokens, positions=None):
     for index in range(config.num_hidden_layers):
         weights = under(f"model.layers.{index}.", parameters)
         normalized = rms_norm(x, weights["input_layernorm.weight"], config)
-        x = x + attention(Layer(config, index, under("self_attn.", weights), x, normalized, positions, shared))
+        layer = Layer(config, index, under("self_attn.", weights), x, normalized, positions, shared)
+        x = x + (plain_attention if is_plain(config, index) else attention)(layer)
         normalized = rms_norm(x, weights["post_attention_layernorm.weight"], config)
         hidden = F.silu(linear(normalized, weights, "mlp.gate_proj")) * linear(normalized, weights, "mlp.up_proj")
         x = x + linear(hidden, weights, "mlp.down_proj")

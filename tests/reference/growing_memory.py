@@ -4,13 +4,14 @@ from itertools import accumulate
 
 import torch
 
-from tests.reference.backbone import attend, linear, window_keys
+from tests.reference.backbone import attend, is_plain, linear, window_keys
 
 
 def first_layers(config):
+    layers = [index for index in range(config.num_hidden_layers) if not is_plain(config, index)]
     if isinstance(config.kv_share_group, int):
-        return list(range(0, config.num_hidden_layers, config.kv_share_group))
-    return [0, *accumulate(config.kv_share_group[:-1])]
+        return layers[:: config.kv_share_group]
+    return [layers[place] for place in [0, *accumulate(config.kv_share_group[:-1])]]
 
 
 def start_set(layer):
@@ -36,10 +37,12 @@ def attention(layer):
         layer.shared.setdefault("sets", []).append(start_set(layer))
     *earlier_sets, own = layer.shared["sets"]
     unrotated_q = layer.heads("q")
-    q = layer.rotate(unrotated_q)
+    q, window = layer.rotate(unrotated_q), layer.setting("sliding_window")
+    if isinstance(config.sliding_window, int) and "sliding_attention" in (config.layer_types or []):
+        window = None
 
     def output(i, h, g):
-        keys = window_keys(i, layer.setting("sliding_window"), config.n_sink)
+        keys = window_keys(i, window, config.n_sink)
         result = attend(layer.scale * own["k"][keys, g] @ q[i, h], own["v"][keys, g])
         if config.use_memory and earlier_sets:
             memory = read_memory(earlier_sets, layer.scale * unrotated_q[i, h], i, g)

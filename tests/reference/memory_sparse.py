@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.reference.backbone import attend, best, linear, window_keys, windowed_attention
+from tests.reference.backbone import attend, best, is_plain, linear, window_keys
 
 
 def straight_through(x, quantized):
@@ -23,7 +23,7 @@ def is_full(layer):
     config = layer.config
     if config.index_topk_pattern is not None:
         return config.index_topk_pattern[layer.index] == "F"
-    dense_before = sum(window is not None for window in (config.dense_windows or [])[: layer.index])
+    dense_before = sum(is_plain(config, index) for index in range(layer.index))
     return (layer.index - dense_before) % config.index_topk_freq == 0
 
 
@@ -51,8 +51,6 @@ def pick(layer, q, k, i):
 
 
 def attention(layer):
-    if layer.setting("dense_windows") is not None:
-        return windowed_attention(layer, layer.setting("dense_windows"))
     config, weights, recent = layer.config, layer.weights, layer.setting("recent_window_size")
     project = ternary_linear if config.ternary_projections else linear
     unrotated_q, k, v = (layer.heads(which, project=project) for which in "qkv")

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.reference.backbone import attend, best, linear, window_keys, windowed_attention
+from tests.reference.backbone import attend, best, linear, window_keys
 
 
 def block_means(x, size):
@@ -46,8 +46,6 @@ def gates(layer, i, h):
 
 
 def attention(layer):
-    if layer.setting("dense_windows") is not None:
-        return windowed_attention(layer, layer.setting("dense_windows"))
     config, window = layer.config, layer.setting("sliding_window_size")
     compress, select = config.compress_block_size, config.select_block_size
     q, k, v = layer.rotate(layer.heads("q")), layer.rotate(layer.heads("k")), layer.heads("v")
