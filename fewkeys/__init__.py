@@ -26,6 +26,7 @@ from .modeling.memory_sparse import MemorySparseAttention, MemorySparseForCausal
 from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
 from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
 from .registration import register_mechanism
+from .tracing.api import trace_keys
 
 if TYPE_CHECKING:
     from .training.run import train
@@ -65,6 +66,7 @@ __all__ = [
     "log_routing",
     "lora_config",
     "register_mechanism",
+    "trace_keys",
     "train",
 ]
 

@@ -135,6 +135,13 @@ def test_decoding(stand_in):
     assert model(torch.tensor([[1, 2, 3]]))[CACHE_NAME].layers[0].tensors["keys"].dtype == torch.int8
 
 
+def test_tracing(stand_in):
+    stand_in(num_hidden_layers=23)
+    Path(NAME).rename(f"{NAME}-Instruct")
+    assert len(run_examples("docs/tracing.md")["trace"].positions(layer=22)) == 4 + 3
+    assert Path("reads.png").exists() and Path("reads.html").exists()
+
+
 def test_hub(stand_in):
     source, names = stand_in(), run_examples("docs/hub.md")
     assert_close(logits(names["model"]), logits(fewkeys.convert(source, "nsa")))

@@ -11,7 +11,7 @@ LAYERS = [
     "__main__",
     "__init__",
     "cli registration",
-    "evaluation training",
+    "evaluation tracing training",
     "conversion",
     "stock",
     "modeling",

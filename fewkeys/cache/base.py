@@ -65,6 +65,7 @@ class FewKeysCache(Cache):
         if max_cache_len is not None and not is_count(max_cache_len, 1):
             raise ValueError(f"max_cache_len must be None or an integer of at least 1, but is {max_cache_len!r}.")
         self.max_cache_length = max_cache_len
+        settings = mechanism_config(self.config_class, config)
         self.recurrent_layers = recurrent_layers(config) if is_stock(config) else {}
         self.is_recording = self.is_drafting = self.mid_forward = False
         self.is_temporary = False  # it lives for one call of generate, so no other model or prompt can meet it
@@ -74,7 +75,7 @@ class FewKeysCache(Cache):
         self.stock_forward: StockForward | None = None
         self.prefill = Prefill()
         super().__init__(layers=[])
-        self._build(mechanism_config(self.config_class, config))
+        self._build(settings)
 
     def _build(self, config: FewKeysConfig) -> None:
         capacity = self.max_cache_length and -(-self.max_cache_length // config.alignment) * config.alignment

@@ -9,6 +9,7 @@ from ..configuration.base import FewKeysConfig
 from ..ops.key_codes import BLOCK, forget_after, no_codes
 from ..ops.layout import Layout
 from ..ops.modes import RaiseInBackward
+from ..ops.primitives import Primitives
 from ..ops.quantization import dequantize, is_quantized, quantize
 from .storage import Bounds, Buffer, State, Store
 from .window import Keys, Window
@@ -24,6 +25,7 @@ class CacheLayer(Store):
     supports_early_init = False
 
     attention_hook: Callable[..., Tensor] | None = None  # calibration's stand-in for a dense layer's attention
+    primitives: Callable[..., Primitives] = Primitives  # a trace gives its own cache's layers some that record
 
     def __init__(self, config: FewKeysConfig, layer_idx: int, capacity: int | None = None, kept: bool = True) -> None:
         super().__init__(capacity, kept)

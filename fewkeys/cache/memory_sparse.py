@@ -40,6 +40,6 @@ class IndexCache(FewKeysCache):
         """(B, lists, k): the positions in its document that the newest token read, in no set order; -1 is unused."""
         layer_idx, bounds = range(len(self.layers))[layer_idx], self.metadata.bounds
         if self.config.is_dense(layer_idx) or bounds is None:
-            raise ValueError(f"Layer {layer_idx} has no indices: it is full or sliding attention, or the cache is empty.")
+            raise ValueError(f"Layer {layer_idx} has no indices: it is plain attention, or the cache is empty.")
         picks = self.attention_layers[self.config.full_layer_of(layer_idx)].tensors["picks"]
         return torch.where(picks >= 0, picks - bounds.start.to(picks.device)[..., None], -1)

@@ -181,8 +181,8 @@ class FewKeysConfig(PreTrainedConfig):
         self.require_per_layer(1, "sliding_window", optional=True)
         if any(kind == SLIDING and not self.dense_window(n) for n, kind in enumerate(kinds or ())):
             self.refuse("sliding_window", f'the window of the "{SLIDING}" layers')
-        # A mechanism that lists the field reads it too.
-        if self.sliding_window is not None and SLIDING not in (kinds or ()) and "sliding_window" not in self.cache_fields:
+        is_read = SLIDING in (kinds or ()) or "sliding_window" in self.cache_fields  # by the mechanism's layers too
+        if self.sliding_window is not None and not is_read:
             self.refuse("sliding_window", f'None unless layer_types has a "{SLIDING}" layer, whose window it is')
 
     def validate(self) -> None:

@@ -140,6 +140,8 @@ def mechanism_config(config_class: type[FewKeysConfig], config: PreTrainedConfig
             f'Convert it instead: fewkeys.convert(model_or_id, "{name}", data=texts).'
         )
     windows = sliding_windows(decoder := config.get_text_config(decoder=True))
+    if config_class.mechanism in (vars(decoder).get("layer_types") or ()):
+        raise ValueError("config.layer_types describes the model's own layers. Put yours in config.fewkeys.")
     backbone = {"num_hidden_layers": len(windows), "dense_windows": windows}
     budget = stock_budget(config_class, config)
     if isinstance(kinds := budget.get("layer_types"), list | tuple) and len(kinds) == len(windows):
@@ -148,8 +150,6 @@ def mechanism_config(config_class: type[FewKeysConfig], config: PreTrainedConfig
         budget["layer_types"] = [config_class.mechanism if x == own not in ATTENTION_LAYERS else x for x, own in pairs]
     key = repr((backbone, config_class.pretrained_defaults, budget))
     if (settings := _SETTINGS.get((config_class, key))) is None:  # every forward asks, and a config is slow to build
-        if config_class.mechanism in layer_types(decoder):
-            raise ValueError("config.layer_types describes the model's own layers. Put yours in config.fewkeys.")
         settings = _SETTINGS[config_class, key] = config_class.for_pretrained(backbone, budget)
     return settings
 

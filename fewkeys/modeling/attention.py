@@ -42,7 +42,7 @@ class Step(NamedTuple):
     prefix: Prefix | None = None  # under prefix tuning, the keys and values of the first tokens
 
     def primitives(self, q: Tensor) -> Primitives:
-        return Primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)
+        return self.cache.primitives(self.config.backend, q, self.scale, self.dropout, self.layout.n_slots)
 
     def setting(self, name: str) -> Any:
         """This layer's value of a config field."""

@@ -185,7 +185,7 @@ class FewKeysModel(FewKeysPreTrainedModel):
         if output_attentions or (output_attentions is None and self.config.output_attentions):
             raise ValueError(
                 "output_attentions is not supported: these mechanisms never form a length x length matrix of weights. "
-                "IndexCache.get_indices and MoSRAHCache.get_heads_lengths show what was read."
+                "fewkeys.trace_keys shows what was read."
             )
 
     def _fields(self) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from ..ops.backends import resolve_backend
 from ..ops.dispatch import Routes, move
 from ..ops.layout import Layout, assign_slots
 from ..ops.modes import is_transformed
-from ..ops.primitives import Primitives
 from ..ops.types import Memo
 from .linear import is_faster_in_float32
 from .rope import Rope
@@ -136,7 +135,7 @@ class BottleneckedEnsembleAttention(nn.Module):
         backend = self.config.backend
         k, v, *_ = store.extend(rotation.apply(k, backend), v, layout)
         dropout = self.config.attention_dropout if self.training else 0.0
-        ops = Primitives(
+        ops = store.primitives(
             backend, q.unflatten(0, positions.shape[:2])[:, :, 0], None, dropout, layout.n_slots * store.round
         )
         return ops.window(rotation.apply(q, backend), k, v, layout)[:, 0].unflatten(0, positions.shape[:2])

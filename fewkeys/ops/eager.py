@@ -23,13 +23,19 @@ def _listed(blocks: Blocks, keys: Tensor, heads: int) -> Tensor:
     return _per_head(flags[..., keys // blocks.size], heads)
 
 
-def attend_eager(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
-    heads, keys = q.shape[1], torch.arange(k.shape[2], device=q.device)
+def visible_keys(params: AttentionParams, keys: Tensor, heads: int) -> Tensor:
+    """Which of the keys 0 to N - 1 each query sees, broadcastable to (B, heads, T, N)."""
     visible = params.span.covers(keys)
     if params.only is not None:
         visible = visible & _listed(params.only, keys, heads)
     if params.skip is not None:
         visible = visible & ~_listed(params.skip, keys, heads)
+    return visible
+
+
+def attend_eager(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:
+    heads = q.shape[1]
+    visible = visible_keys(params, torch.arange(k.shape[2], device=q.device), heads)
     logits = torch.where(visible, _logits(q, k, params.scale), EMPTY)
     weights = F.dropout(logits.softmax(-1) * visible, params.dropout)
     return Partial(weights.to(v.dtype) @ _per_head(v, heads), logits.logsumexp(-1))

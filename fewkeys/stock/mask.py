@@ -112,6 +112,8 @@ class CachedMask(StockMask):
             raise int8_refusal()
         kept = context.config.dense_window(updated)
         if kept is not None and kept != (self.window or context.config.dense_window(n)):
+            if context.config.at_layer("dense_windows", updated) is None and self.window is None:
+                raise ValueError(f"Layer {n} reads layer {updated}'s keys, so layer_types must make it slide alike.")
             raise refusal("has a cache that forgets keys which its layers should see")
         store, layout = context.cache.attention_layers[own], self.layout.to(k.device)
         keys = Keys(k, v, frame.to(k.device), None if offset is None else offset.to(k.device))

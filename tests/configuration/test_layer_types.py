@@ -68,8 +68,8 @@ def test_a_models_own_types_keep_their_meaning():
     assert model.config.layer_types == [SLIDING, FULL] * 2
     assert [settings_of(model.config).keys_read(n, 40) for n in range(4)] == [11, 40, 11, 7]
     assert_close(generated_logits(model), generated_logits(model, use_cache=False))
-    model.config.fewkeys["layer_types"] = [FULL] * 4
-    with pytest.raises(ValueError, match="layer 0 .* window of its own"):
+    model.config.fewkeys["layer_types"][0] = FULL
+    with pytest.raises(ValueError, match=r"layer 0 .* window of its own"):
         logits(model)
 
 

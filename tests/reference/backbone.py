@@ -76,6 +76,10 @@ class Layer:
         value = getattr(self.config, name)
         return value[self.index] if isinstance(value, list | tuple) else value
 
+    def note(self, kind, i, h, keys):
+        """Token i's head h reads these keys, of the kind "token", "summary", "memory" or "routed"."""
+        self.shared["reads"][self.index, kind, i, h] = set(keys)
+
     def heads(self, which, x=None, project=linear):
         """Project to "q", "k" or "v" heads (T, heads, D), with QK-norm and before RoPE."""
         x = project(self.normalized if x is None else x, self.weights, f"{which}_proj")
@@ -101,6 +105,7 @@ def windowed_attention(layer, window, sinks=0):
 
     def output(i, h, g):
         keys = window_keys(i, window, sinks)
+        layer.note("token", i, h, keys)
         return attend(layer.scale * k[keys, g] @ q[i, h], v[keys, g])
 
     return linear(layer.per_token_and_head(output), layer.weights, "o_proj")
@@ -123,9 +128,9 @@ def plain_attention(layer):
     return windowed_attention(layer, own_window(layer.config, layer.index) or window)
 
 
-def causal_lm(attention, config, parameters, tokens, positions=None):
+def causal_lm(attention, config, parameters, tokens, positions=None, reads=None):
     positions = list(range(len(tokens))) if positions is None else positions
-    shared = {}
+    shared = {"reads": {} if reads is None else reads}
     x = parameters["model.embed_tokens.weight"][tokens]
     for index in range(config.num_hidden_layers):
         weights = under(f"model.layers.{index}.", parameters)

@@ -43,8 +43,10 @@ def attention(layer):
 
     def output(i, h, g):
         keys = window_keys(i, window, config.n_sink)
+        layer.note("token", i, h, keys)
         result = attend(layer.scale * own["k"][keys, g] @ q[i, h], own["v"][keys, g])
         if config.use_memory and earlier_sets:
+            layer.note("memory", i, h, range(len(earlier_sets)))
             memory = read_memory(earlier_sets, layer.scale * unrotated_q[i, h], i, g)
             result = result + layer.weights["memory_gate.weight"] * memory
         return result

@@ -60,6 +60,8 @@ def attention(layer):
 
     def output(i, h, g):
         keys = [j for j in visible_keys(layer, i, h) if i - j < recent or j in layer.shared["lists"][i][h]]
+        layer.note("token", i, h, keys)
+        layer.note("memory", i, h, range(config.n_memory_tokens))
         logits, values = layer.scale * k[keys, g] @ q[i, h], v[keys, g]
         if config.n_memory_tokens:
             slots = layer.scale * weights["memory_keys.weight"][g] @ unrotated_q[i, h]

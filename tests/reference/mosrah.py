@@ -56,6 +56,8 @@ def attention(layer):
     outputs = {}
     for head in range(config.num_mosrah_heads):
         tokens = [i for i, chosen in enumerate(routes) if head in chosen]
+        for i in tokens:
+            layer.note("routed", i, head, [j for j in tokens if j <= i])
         positions = [layer.positions[i] for i in tokens]
         if config.rope_mode == "semantic_sequence":
             positions = list(range(len(tokens)))

@@ -66,6 +66,8 @@ def attention(layer):
             summaries = [summary for summary in summaries if summary * compress // select not in blocks]
         selected = [j for j in range(horizon + 1) if j // select in blocks]
         recent = window_keys(i, window)
+        layer.note("token", i, h, selected + recent)
+        layer.note("summary", i, h, [j for j in range(i + 1) if j // compress in summaries])
 
         query = layer.scale * q[i, h]
         logits = [summary_k[summaries, g] @ query, k[selected, g] @ query, k[recent, g] @ query]

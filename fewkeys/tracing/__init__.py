@@ -1,0 +1,1 @@
+"""Which keys chosen queries read, and pictures of them."""
