@@ -10,7 +10,12 @@ from openai import OpenAI
 def time_request(client: OpenAI, model: str, prompt: str, n_new: int) -> str:
     start, arrivals = time.perf_counter(), []
     for chunk in client.chat.completions.create(
-        model=model, messages=[{"role": "user", "content": prompt}], max_tokens=n_new, temperature=0, stream=True
+        model=model,
+        messages=[{"role": "user", "content": prompt}],
+        max_tokens=n_new,
+        temperature=0,
+        stream=True,
+        stream_options={"include_usage": True},
     ):
         usage = chunk.usage  # the last chunk has it
         if chunk.choices and chunk.choices[0].delta.content:
