@@ -34,7 +34,7 @@ class GrowingMemoryLayer(CacheLayer):
         windows = [config.set_window(n) for n in layers]
         self.windows_differ = len(set(windows)) > 1
         if layer_idx == layers[0] and None not in windows:
-            self.window = Window(self, max(windows), config.n_sink)
+            self.window = Window(self, max(filter(None, windows)), config.n_sink)
 
     def running_mean(self, v: Tensor, layout: Layout) -> Tensor:
         """At each token, the mean of its document's values so far: (B, Hkv, T, D)."""

@@ -305,12 +305,12 @@ class TrainingFreeConfig(FewKeysConfig):
     # A decode step calls the next three in every layer, and each read of a config's attribute is slow.
 
     def is_dense(self, layer_idx: int) -> bool:
-        own = self.dense_windows
+        own: Any = self.dense_windows
         own = own[layer_idx] if isinstance(own, (list, tuple)) else own
         return own is not None or (self.layer_types is not None and super().is_dense(layer_idx))
 
     def dense_window(self, layer_idx: int) -> int | None:
-        own = self.dense_windows
+        own: Any = self.dense_windows
         own = own[layer_idx] if isinstance(own, (list, tuple)) else own
         return own if own or self.layer_types is None else super().dense_window(layer_idx)
 
