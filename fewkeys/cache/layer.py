@@ -76,6 +76,9 @@ class CacheLayer(Store):
             return no_codes(k)
         return self.code_buffer.reserve(no_codes(k), length)
 
+    def skip_selection(self) -> None:
+        """Takes the place of the mechanism's own updates, in a dense step on a growing cache."""
+
     def _stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = quantize(torch.stack([k, v])).unbind() if self.quantizes else (k, v)
         return keys, values

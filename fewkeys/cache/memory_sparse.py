@@ -12,6 +12,7 @@ from .window import Window
 class IndexLayer(CacheLayer):
     def configure(self, config: MemorySparseConfig, layer_idx: int) -> None:
         self.picks = self.add_state("picks")  # (B, lists, k): the slots that the newest token read; -1 is unused
+        self._blank: Tensor | None = None  # a growing cache replaces its picks, so these stay all -1
         if config.num_local_heads:
             self.window = Window(self, config.at_layer("local_window_size", layer_idx))
 
@@ -20,6 +21,10 @@ class IndexLayer(CacheLayer):
         width = max([min(topk, self.capacity or 0), *[picks.shape[2] for picks in by_group]])
         if self.kept:
             self.picks.set(torch.cat([F.pad(picks, (0, width - picks.shape[2]), value=-1) for picks in by_group], 1))
+
+    def skip_selection(self) -> None:
+        if self.picks.value is not None and self.picks.value is not self._blank:
+            self._blank = self.picks.writable().fill_(-1)
 
     @property
     def forgets(self) -> bool:

@@ -22,6 +22,7 @@ class SequenceMetadata(Store):
         self.latest_bounds = self.add_state("bounds")  # (B, 2)
         self.n_columns = self.add_state("seen")  # (B, 1), the same in every row
         self._seen: int | None = 0  # the same on the host; None once steps may be replayed without Python
+        self._is_plain = False  # the host knows that every column is live, and that each row is one document
 
     @property
     def is_empty(self) -> bool:
@@ -54,6 +55,8 @@ class SequenceMetadata(Store):
         """Lays out and records new columns, whose `ids` are (B, T). `mask` covers them, and perhaps the earlier too."""
         length = ids.shape[1]
         live = mask[:, -length:]
+        if length == 1 and self._stays_plain(mask, starts):
+            return self._advance_plainly(live, ids, positions)
         past = self.bounds or Bounds(*live.new_zeros(2, len(live), 1, dtype=torch.long))
         start, stop = assign_slots(live, starts, *past, self.alignment)
         replayable = torch.compiler.is_compiling() or (live.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -69,6 +72,7 @@ class SequenceMetadata(Store):
             self.check_mask(mask[:, :-length])
             layout, n_columns = Layout.measured(live, start, stop, past), self.seen + length
             self.check_room(max(n_columns, layout.n_slots))
+            self._is_plain = self.capacity is None and layout.plain and layout.n_slots == n_columns
         seen = past.stop if self.is_empty else self.n_columns.tensor
         positions = layout.index if positions is None else positions
         entries = torch.stack([start, stop, ids.to(stop), positions.to(stop).expand_as(stop)], 2)
@@ -78,6 +82,25 @@ class SequenceMetadata(Store):
         self.n_columns.set(seen + length)
         if self._seen is not None:
             self._seen += length
+        return layout
+
+    def _stays_plain(self, mask: Tensor, starts: Tensor | None) -> bool:
+        if not self._is_plain or mask.shape[1] not in (1, self.seen + 1):
+            return False
+        return bool((mask if starts is None else mask > starts).all())
+
+    def _advance_plainly(self, live: Tensor, ids: Tensor, positions: Tensor | None) -> Layout:
+        """The commonest decode step, in a quarter of the operators. A GPU waits for the launch of each."""
+        seen, past_stop = self.seen, self.n_columns.tensor
+        start, stop = torch.zeros_like(past_stop), past_stop + 1
+        positions = past_stop if positions is None else positions.to(stop).expand_as(stop)
+        entries = torch.stack([start, stop, ids.to(stop), positions], 2)
+        self.history.write_from(seen, entries[:, None].int())
+        self.latest_bounds.set(entries[:, 0, :2])
+        self.n_columns.set(stop)
+        self._seen = seen + 1
+        layout = Layout(live[:1], start[:1], stop[:1], (start[:1], past_stop[:1]), seen + 1)
+        layout.plain = True
         return layout
 
     def slots_before(self, length: int, distance: int) -> Tensor:
@@ -96,6 +119,7 @@ class SequenceMetadata(Store):
 
     def clear(self) -> None:
         super().clear()
+        self._is_plain = False
         self._seen = None if self._seen is None else 0
 
     def entries_in_use(self, buffer: Buffer, slots: Tensor) -> Tensor:
@@ -105,7 +129,7 @@ class SequenceMetadata(Store):
         self.check_room(max(int(tensors["seen"].max()), int(tensors["bounds"].max())))
         history = tensors["history"]  # format 1 holds no tokens
         super().restore(tensors | {"history": F.pad(history, (0, 4 - history.shape[3]), value=UNKNOWN)})
-        self._seen = int(tensors["seen"][0])
+        self._seen, self._is_plain = int(tensors["seen"][0]), False
 
     def check_room_after(self, columns: int, n_tokens: int) -> None:
         """For that many tokens after the first `columns`, which gaps between documents may have pushed further."""

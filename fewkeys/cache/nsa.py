@@ -19,6 +19,11 @@ class NSALayer(CacheLayer):
         self.summary_values = self.add_buffer("summary_values", config.compress_block_size)
         self.block_keys = self.add_buffer("block_keys", config.select_block_size)  # for select_by="key"
 
+    def skip_selection(self) -> None:
+        """`block_means` computes them all again when they are next needed."""
+        self.summary_keys.clear()
+        self.summary_values.clear()
+
 
 def block_means(
     cache: CacheLayer,
@@ -41,8 +46,10 @@ def block_means(
         means = then(means) if then else means
         return quantize(means) if cache.quantizes else means
 
-    if layout.fresh or not buffer.kept:
-        return buffer.write_from(0, summaries(source[:, :, : n_slots // size * size], n_blocks - n_slots // size))
+    if layout.fresh or buffer.value is None:
+        every = summaries(source[:, :, : n_slots // size * size], n_blocks - n_slots // size)
+        # Storage that a replayed graph allocates would be overwritten.
+        return every if torch.compiler.is_compiling() else buffer.write_from(0, every)
     if layout.plain:
         first, n_whole = (n_slots - layout.n_new) // size, n_slots // size
         if n_whole > first:

@@ -15,12 +15,25 @@ from ..ops.primitives import Primitives
 from ..ops.types import Blocks, Partial, ScoringHeads, TopK
 from .attention import Step
 
-# Keys in all rows, from which a step on a GPU is sparse. `make test-gpu` measures it, and no GPU has run that yet.
-GPU_BREAK_EVEN = math.inf
+# By kind of cache, the `skipped_elements` from which a step on a GPU is sparse. A static cache replays its launches,
+# so it breaks even sooner. `make test-gpu` prints what to set, and no GPU has run that yet.
+GPU_BREAK_EVEN = {"default": math.inf, "static": math.inf}
 
 
-def decodes_densely(q: Tensor, step: Step) -> bool:
-    return not q.is_cpu and len(q) * step.layout.n_slots < GPU_BREAK_EVEN
+def skipped_elements(batch: int, kv_heads: int, n_keys: int, head_size: int, budget: int) -> int:
+    """Of one layer's keys, those beyond the budget. What a sparse step saves grows with this, in any model."""
+    return batch * kv_heads * (n_keys - budget) * head_size
+
+
+def decodes_densely(q: Tensor, keys: Keys | None, step: Step) -> bool:
+    """The first layer decides for all, since layers share their picks."""
+
+    def decide() -> bool:
+        kv_heads = 0 if keys is None else keys.keys.shape[1]
+        skipped = skipped_elements(len(q), kv_heads, step.layout.n_slots, q.shape[3], smallest_budget(step))
+        return skipped < GPU_BREAK_EVEN["default" if step.cache.capacity is None else "static"]
+
+    return not q.is_cpu and step.layout.once("decodes densely", decide)
 
 
 def smallest_budget(step: Step) -> int:

@@ -22,15 +22,14 @@ def with_fast_paths(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if step.prefill is None or step.dense:
             return attend(q, keys, step._replace(prefill=None), *weights)
 
-        run = _bound(attend, q, keys, step, weights)
         length = step.layout.live.shape[1]
         if (n_decoded := step.prefill.n_decoded(length)) >= q.shape[2]:
-            return _decode(run, q, step)
-        out = _read_prompt(run, q, keys, step, step.prefill.after_prompt(length))
+            return _decode(attend, q, keys, step, weights)
+        out = _read_prompt(_bound(attend, q, keys, step, weights), q, keys, step, step.prefill.after_prompt(length))
         if n_decoded and step.layout.n_slots > STRICT_UP_TO:
             draft = step._replace(indices=step.layout.once("draft's indices", SharedIndices))
             last_q, last_keys, *last_weights = (_last(x, n_decoded) for x in (q, keys, *weights))
-            out[:, :, -n_decoded:] = _decode(_bound(attend, last_q, last_keys, draft, last_weights), q, draft)
+            out[:, :, -n_decoded:] = _decode(attend, last_q, last_keys, draft, last_weights)
         return out
 
     return attend_by_kind
@@ -49,13 +48,31 @@ def _last(x: Any, n_tokens: int) -> Any:
     return x[:, :, -n_tokens:] if isinstance(x, Tensor) else x
 
 
-def _decode(run: Callable[..., Tensor], q: Tensor, step: Step) -> Tensor:
+def _decode(attend: Callable[..., Tensor], q: Tensor, keys: Keys, step: Step, weights: Any) -> Tensor:
+    if not q.is_cpu and step.layout.once("plain step", lambda: _is_plain_step(q, keys, step, weights)):
+        step.cache.skip_selection()
+        key = "primitives", step.cache.primitives, q.shape[3], q.dtype, step.scale, step.dropout
+        return step.layout.once(key, lambda: step.primitives(q)).window(q, *keys[:3])
+    run = _bound(attend, q, keys, step, weights)
     if step.layout.n_slots <= STRICT_UP_TO:
         return run(prefill=None)
-    if not decodes_densely(q, step):
+    if not decodes_densely(q, keys, step):
         return run(approximate=True)
     out, is_short = run(dense=True, prefill=None), short_contexts(step.layout, step)
     return out if is_short is None else run(prefill=None).where(is_short[:, :, -out.shape[2] :], out)
+
+
+def _is_plain_step(q: Tensor, keys: Keys, step: Step, weights: Any) -> bool:
+    """Whether a step is dense attention and nothing else. A GPU waits for each launch, so it then makes no others.
+
+    A static cache keeps its tensors in place, and its launches are replayed.
+    """
+    has_other_keys = any(isinstance(x, Keys | Partial) for x in weights)  # local heads, or memory tokens
+    if has_other_keys or step.cache.capacity is not None or step.layout.fresh:
+        return False
+    if step.layout.n_slots <= STRICT_UP_TO:
+        return step.layout.n_slots <= smallest_budget(step)
+    return decodes_densely(q, keys, step) and short_contexts(step.layout, step) is None
 
 
 def _read_prompt(run: Callable[..., Tensor], q: Tensor, keys: Keys, step: Step, n_following: Sequence[int]) -> Tensor:

@@ -90,6 +90,10 @@ class Layout(Memo):
     def opens_document(self) -> Tensor:
         return self.once("opens", lambda: self.live & (self.index == 0))
 
+    def sees_all(self, window: int | None) -> bool:
+        """Whether the host knows that the last query of each row has every key in its window."""
+        return self.plain and (window is None or window >= self.n_slots)
+
     def span(self, window: int | None = None, skip: int = 0, unit: int = 1, sinks: int = 0) -> Span:
         """The keys at distances skip <= i - j < window, without the document's first `sinks`.
 
@@ -102,11 +106,10 @@ class Layout(Memo):
                 lo = torch.maximum(lo, self.stop - window)
             hi = self.stop - min(skip, self.n_slots) if skip else self.stop
             hi = hi if self.plain else hi * self.live
-            whole = self.plain and (window is None or window >= self.n_slots) and (skip, unit, sinks) == (0, 1, 0)
             width = -(-min(window or self.n_slots, self.n_slots) // unit)
             if unit > 1:
                 lo, hi = lo // unit, hi // unit
-            return Span(lo, hi, whole and self.fresh, width, whole)
+            return Span(lo, hi, width)
 
         return self.once(("span", window, skip, unit, sinks), build)
 

@@ -61,19 +61,20 @@ class Primitives:
         if sinks and window is not None and window + sinks < layout.n_slots:
             spans = layout.sink_span(sinks), layout.span(window, sinks=sinks)
             return self.merge([self.band(q, k, v, span) for span in spans])
-        span = layout.span(None if sinks else window)
+        window = None if sinks else window
         # Elsewhere PyTorch's attention may fall back to building every score.
         fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
         # On a CPU, the one query of a step is left to `band`, which takes a group's heads together.
-        is_whole_step = q.is_cuda and q.shape[2] == 1 and span.is_whole and not is_quantized(k)
-        if (span.causal or is_whole_step) and fused and self.backend not in ("eager", "llvm") and not self.dropout:
+        is_step = q.is_cuda and q.shape[2] == 1 and not is_quantized(k)
+        is_whole = layout.sees_all(window) and (layout.fresh or is_step)
+        if is_whole and fused and self.backend not in ("eager", "llvm") and not self.dropout:
             refuse_transforms(q, k, v)
             k, v = dequantize(k, q.dtype), dequantize(v, q.dtype)
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=span.causal, scale=self.scale, enable_gqa=True)
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=layout.fresh, scale=self.scale, enable_gqa=True)
             if not torch.compiler.is_compiling() and out.grad_fn is not None:  # PyTorch's error names no way out
                 out.grad_fn.register_hook(lambda grads, _: first_order_only(grads))
             return out
-        return self.band(q, k, v, span).out
+        return self.band(q, k, v, layout.span(window)).out
 
     def select(self, scorers: list[ScoringHeads], topk: TopK) -> Tensor:
         """(B, lists, T, n <= count): each query's best candidates in no set order, and -1 where there are too few.

@@ -41,18 +41,15 @@ class Span(Memo):
     """Query t of row b sees the keys lo[b, t] <= j < hi[b, t].
 
     The bounds are (B, T), or (1, T) where all rows agree. Among the queries that see anything, neither falls along a
-    row. `is_whole` promises lo = 0 and that the last query sees every key, and `causal` that hi = t + 1 as well. No
-    query sees more than `width` keys.
+    row. No query sees more than `width` keys.
     """
 
-    def __init__(
-        self, lo: Tensor, hi: Tensor, causal: bool = False, width: int = 2**30, is_whole: bool = False
-    ) -> None:
+    def __init__(self, lo: Tensor, hi: Tensor, width: int = 2**30) -> None:
         super().__init__()
         if lo.shape != hi.shape:
             lo, hi = torch.broadcast_tensors(lo, hi)
         self.lo, self.hi = lo.int().contiguous(), hi.int().contiguous()
-        self.causal, self.width, self.is_whole = causal, width, is_whole
+        self.width = width
 
     def covers(self, keys: Tensor) -> Tensor:
         """Which of `keys`, broadcastable to (B, heads, T, n), each query sees."""
