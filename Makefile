@@ -6,7 +6,7 @@ OPTIONS =
 # Prints the same for a Python and for a virtual environment that it made. Fails if it is too old.
 IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(sys.version_info < (3, 11))
 
-.PHONY: demo test outside lint install dev always
+.PHONY: demo test test-gpu outside lint install dev always
 
 # Two chapters of the language reference, which ships with Python. OPTIONS=--compare also times stock attention.
 demo: install
@@ -19,6 +19,10 @@ demo: install
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(TESTS)
+
+# Installs nothing, so that it runs without a network. PYTHON must have a CUDA build of torch.
+test-gpu:
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) scripts/check_gpu.py $(OPTIONS)
 
 outside: dev
 	$(INSTALL) --editable '.[outside]'

@@ -10,7 +10,9 @@ from fewkeys.ops.layout import Layout
 from fewkeys.ops.primitives import Primitives
 from fewkeys.ops.types import Blocks, ScoringHeads, TopK
 
+from . import test_attention
 from .conftest import needs_triton
+from .problems import Shape
 
 pytestmark = [*needs_triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CONFIGS = [fewkeys.NSAConfig, fewkeys.MemorySparseConfig, fewkeys.GrowingMemoryConfig, fewkeys.MoSRAHConfig]
@@ -61,6 +63,11 @@ def test_the_last_row_is_right_at_offsets_past_2_to_the_31(monkeypatch):
     assert (thresholded.sort().values == exact_picks.sort().values).all(3).float().mean() > 0.999
     for actual, expected in zip(ours, exact, strict=True):
         assert relative_error(actual, expected) < 2**-7  # bfloat16's spacing
+
+
+def test_the_gradient_tile_of_a_wide_group_fits_in_float32(monkeypatch):
+    monkeypatch.setitem(test_attention.SHAPES, "wide", Shape(kv_heads=1, group=32, head_size=128))
+    test_attention.test_matches_eager("triton", "cuda", "causal", "wide")
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
