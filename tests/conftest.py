@@ -36,6 +36,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("runtime", [Runtime(*RUNTIMES[name], device) for name in names], ids=names)
 
 
+def pytest_itemcollected(item):
+    """Mixed layer types bring no new kernel, so one CPU back end is enough for the quick tests."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    is_mixed = "layer_types" in getattr(params.get("case"), "fields", {})
+    if is_mixed and "runtime" in params and params["runtime"].backend in ("eager", "llvm"):
+        item.add_marker(pytest.mark.outside)
+
+
 @pytest.fixture(scope="session")
 def device(pytestconfig):
     return pytestconfig.getoption("device")

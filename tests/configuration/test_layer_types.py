@@ -9,9 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 import fewkeys
 from fewkeys.evaluation.models import keys_read
 from fewkeys.modeling.mechanisms import MECHANISMS, saved_mechanism, settings_of
-from tests.contract.cases import FULL, SLIDING
-from tests.contract.harness import run_reference
+from tests.contract.cases import CASES, FULL, SLIDING
+from tests.contract.harness import random_model, run_reference
+from tests.contract.runtimes import Runtime
 from tests.conversion import test_calibration, test_fitting
+from tests.generation.test_compiled import Graphs
 from tests.stock.families import (
     BUDGETS,
     LEFT_PADDED,
@@ -85,7 +87,7 @@ def test_our_names_in_a_stock_models_own_list_are_refused():
         logits(model)
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("olmo2", marks=pytest.mark.outside)])
 def test_a_conversion_and_its_cache_are_saved_with_their_types(family, tmp_path):
     source, budget = tiny_model(family), BUDGETS["memory_sparse"]
     model = fewkeys.convert(source, "memory_sparse", **budget, **mixed("memory_sparse"))
@@ -112,6 +114,7 @@ def test_an_old_checkpoint_that_never_read_the_fields_still_does_not(tmp_path):
     assert AutoConfig.from_pretrained(tmp_path).sparse_layers == [0, 1, 2, 3]
 
 
+@pytest.mark.outside
 def test_calibration_moves_the_budget_among_the_mechanisms_layers():
     fields = test_calibration.BUDGETS["memory_sparse"] | mixed("memory_sparse")
     model = fewkeys.convert(tiny_model("llama"), "memory_sparse", **test_calibration.DATA, **fields)
@@ -119,6 +122,7 @@ def test_calibration_moves_the_budget_among_the_mechanisms_layers():
     assert (first, third) == (10**6, 7) and second + fourth <= 2 * 32
 
 
+@pytest.mark.outside
 @pytest.mark.parametrize("mechanism", test_fitting.FIELDS)
 def test_a_fit_leaves_plain_layers_their_own_keys(mechanism):
     source = tiny_model("llama", num_hidden_layers=5)
@@ -145,3 +149,13 @@ def test_a_model_of_plain_layers_alone_is_a_llama(mechanism):
     model = MECHANISMS[mechanism](MECHANISMS[mechanism].config_class(**SIZES, **fields)).eval()
     model.load_state_dict(source.state_dict())
     assert_close(generated_logits(model), generated_logits(source))
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("name", ["stock", "memory_sparse-mixed", "growing_memory-mixed", "mosrah-mixed"])
+def test_a_decode_step_is_one_graph(name):
+    torch.compiler.reset()
+    tiled, graphs = Runtime("tiled", torch.float32, "cpu"), Graphs()
+    model = stock("llama", "nsa") if name == "stock" else random_model(CASES[name].but(vocab_size=97), tiled)
+    assert_close(generated_logits(model, cache_implementation="static", **graphs.as_option()), generated_logits(model))
+    assert len(graphs) == 1
