@@ -76,6 +76,10 @@ class MemorySparseConfig(TopKConfig):
     def has_dense_form(self) -> bool:
         return True
 
+    def ranks_single_keys(self, layer_idx: int) -> bool:
+        """Whether a new token picks as in modeling/decode.py."""
+        return self.index_scope == "layer" and not self.num_local_heads and self.full_layer_of(layer_idx) == layer_idx
+
     def budget(self, layer_idx: int) -> int:
         if self.num_local_heads:  # their picks come from the Full layer's window, which may be another
             return 0

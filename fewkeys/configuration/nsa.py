@@ -73,6 +73,10 @@ class NSAConfig(TopKConfig):
         if self.gate != "mass" and not self.read_summaries:
             self.refuse("read_summaries", "True unless gate is 'mass'")
 
+    def ranks_single_keys(self, layer_idx: int) -> bool:
+        """Whether a new token picks as in modeling/decode.py."""
+        return not self.read_summaries
+
     def budget(self, layer_idx: int) -> int:
         blocks = self.at_layer("nsa_select_topk", layer_idx)
         return self.at_layer("sliding_window_size", layer_idx) + blocks * self.select_block_size

@@ -10,12 +10,10 @@ from transformers import initialization as init
 
 from ..cache.mosrah import MoSRAHCache, MoSRAHLayer
 from ..configuration.mosrah import MoSRAHConfig
-from ..ops.backends import resolve_backend
 from ..ops.dispatch import Routes, move
 from ..ops.layout import Layout, assign_slots
-from ..ops.modes import is_transformed
 from ..ops.types import Memo
-from .linear import is_faster_in_float32
+from .linear import is_faster_in_float32, kernel_takes
 from .rope import Rope
 
 
@@ -32,6 +30,8 @@ class Packing(NamedTuple):
 
 class BottleneckedEnsembleAttention(nn.Module):
     """L independent heads, each with its own Q, K, V and output matrices."""
+
+    in_generate = False  # on the CPU kernels; see modeling/linear.py
 
     def __init__(self, config: MoSRAHConfig, layer_idx: int = 0) -> None:
         super().__init__()
@@ -102,24 +102,19 @@ class BottleneckedEnsembleAttention(nn.Module):
 
     def _project_chosen(self, x: Tensor, weights: list[Tensor], heads: Tensor) -> Tensor:
         """(B, K, m) by the matrices of `heads` in each of the weights (L, m, n), with the results side by side."""
-        is_inference = x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        if is_inference and not torch.compiler.is_compiling() and self._has_kernels(x):
+        if self.in_generate and kernel_takes(x, weights[0]):
             from ..ops.cpu.linear import chosen_products_llvm
 
             return chosen_products_llvm(x, weights, heads)
         size, chosen = x.shape[2], heads.reshape(-1)
         x = x.reshape(-1, size)
-        if is_inference:  # as weighted sums of the matrices' rows, which copies none of them
+        if x.is_cpu and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
+            # As weighted sums of the matrices' rows, which copies none of them.
             rows = torch.arange(size, device=x.device).add(chosen[:, None], alpha=size)
             parts = [F.embedding_bag(rows, y.flatten(0, 1), per_sample_weights=x, mode="sum") for y in weights]
         else:
             parts = [x[:, None] @ weight.index_select(0, chosen) for weight in weights]
         return torch.cat(parts, -1).view(*heads.shape, -1)
-
-    def _has_kernels(self, x: Tensor) -> bool:
-        stack = self.q_proj[None]  # (1, L, d, D), like queries
-        is_plain = type(stack) is Tensor and stack.dtype == x.dtype
-        return is_plain and not is_transformed(x) and resolve_backend(self.config.backend, stack, 0.0, 0) == "llvm"
 
     def _attend(
         self,

@@ -79,7 +79,7 @@ def _read_prompt(run: Callable[..., Tensor], q: Tensor, keys: Keys, step: Step, 
     """Documents of more than STRICT_UP_TO tokens take the mechanism's dense path, which ends in `prompt_attention`.
     Shorter ones keep the per-query top-k, so a mixed batch runs both.
     """
-    if keys is not None and (step.cache.capacity or 0) > STRICT_UP_TO:
+    if (step.cache.capacity or 0) > STRICT_UP_TO and step.config.ranks_single_keys(step.layer_idx):
         step.cache.key_codes(keys.keys, Primitives(step.config.backend, q).reads_codes)  # a compiled step cannot
     if step.layout.n_slots + max(n_following) <= STRICT_UP_TO:
         return run(prefill=None)

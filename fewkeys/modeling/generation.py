@@ -67,8 +67,13 @@ class CachedGenerationMixin(GenerationMixin):
 
     @functools.wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with fast_linear_layers(self) if self._uses_cpu_kernels() else nullcontext():
-            return super().generate(*args, **kwargs)
+        output = None
+        try:
+            with fast_linear_layers(self) if self._uses_cpu_kernels() else nullcontext():
+                return (output := super().generate(*args, **kwargs))
+        finally:  # a later forward may start a new document
+            for cache in filter(is_our_cache, [getattr(output, CACHE_NAME, None), *map(kwargs.get, CACHE_NAMES)]):
+                cache.prefill.every_row_is_long = False
 
     def _uses_cpu_kernels(self) -> bool:
         return mechanism_config(self.cache_class.config_class, self.config).backend in ("auto", "llvm")

@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -83,21 +83,43 @@ def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return F.linear(x, weight, bias)
 
 
+def kernel_takes(x: Tensor, weight: Tensor) -> bool:
+    """For a product that is not a linear layer's."""
+    is_inference = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    are_plain = x.element_size() <= 4 and _is_plain(x, x.dtype) and _is_plain(weight, x.dtype)
+    return is_inference and are_plain and weight.numel() >= _FEWEST_WEIGHTS and _has_kernel()
+
+
 class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return fast_linear(input, self.weight, self.bias)
 
 
+def _can_be_fast(module: nn.Module) -> bool:
+    if type(module) not in (nn.Linear, FastLinear):
+        return hasattr(type(module), "in_generate")
+    weight = module._parameters.get("weight")  # a quantiser may have removed it
+    return weight is not None and _suits(weight)
+
+
+def _set_fast(module: Any, is_fast: bool) -> None:
+    if type(module) in (nn.Linear, FastLinear):
+        module.__class__ = FastLinear if is_fast else nn.Linear
+    elif hasattr(type(module), "in_generate"):
+        module.in_generate = is_fast
+
+
 @contextmanager
 def fast_linear_layers(model: nn.Module) -> Iterator[None]:
-    """The layers are plain ones again afterwards, since quantisers and adapters go by their exact class."""
-    layers: list[nn.Module] = [
-        x for x in model.modules() if type(x) in (nn.Linear, FastLinear) and _suits(cast(Tensor, x.weight))
-    ]
+    """Also sets `in_generate` on those of our own layers that have it.
+
+    The layers are plain ones again afterwards, since quantisers and adapters go by their exact class.
+    """
+    layers = list(filter(_can_be_fast, model.modules()))
     with _lock:
         _users.update(layers)
         for layer in layers:
-            layer.__class__ = FastLinear
+            _set_fast(layer, True)
     try:
         yield
     finally:
@@ -105,5 +127,5 @@ def fast_linear_layers(model: nn.Module) -> Iterator[None]:
             _users.subtract(layers)
             for layer in layers:
                 if not _users[layer]:
-                    layer.__class__ = nn.Linear
+                    _set_fast(layer, False)
                     del _users[layer]

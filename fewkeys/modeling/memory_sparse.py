@@ -108,7 +108,7 @@ def _top_keys(ops: Primitives, groups: list[HeadGroup], step: Step, lists: int |
     widest, recent = groups[-1], step.setting("recent_window_size")
     scoring = [ScoringHeads(g.q, g.keys.keys, g.span(), None if g is widest else g.keys.offset) for g in groups]
     best = TopK(widest.span(recent), step.setting("sparse_topk"), lists)
-    if not (step.approximate and lists and widest.window is None and len(groups) == 1):
+    if not (lists and step.approximate and step.config.ranks_single_keys(step.layer_idx)):
         return widest.to_slots(ops.select(scoring, best))
     picks = top_keys(ops, widest.q, widest.keys, step, recent, best.count, lists)
     is_short = short_contexts(widest.keys.layout, step)

@@ -55,7 +55,7 @@ def nsa_attention(
     else:  # they serve only to select blocks
         summary_k = means(cache.summary_keys, k.detach())
 
-    if step.approximate and not config.read_summaries:  # as many keys, but the best single ones
+    if step.approximate and config.ranks_single_keys(step.layer_idx):  # as many keys, but the best single ones
         picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
         out, is_short = picked_and_recent(ops, q, keys, picks, window).out, short_contexts(layout, step)
         strict = step._replace(approximate=False, prefill=None)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..integrations.hub.naming import splits_weights
@@ -45,10 +46,12 @@ class TernaryLinear(UnquantizedLinear):
     """
 
     weight_is_adapted = False  # then PEFT may merge or unmerge between any two steps, through `.data`
+    in_generate = False  # on the CPU kernels; see modeling/linear.py
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return fast_linear(_straight_through(x, in_chunks(_eight_bit, x)), self._weight(), self.bias)
+        linear = fast_linear if self.in_generate else F.linear
+        return linear(_straight_through(x, in_chunks(_eight_bit, x)), self._weight(), self.bias)
 
     def forget(self) -> None:
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""

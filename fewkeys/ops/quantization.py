@@ -24,5 +24,5 @@ def dequantize(x: Tensor, dtype: torch.dtype) -> Tensor:
     """x itself, unless it is quantised."""
     if not is_quantized(x):
         return x
-    scale = x[..., -SCALE_BYTES:].contiguous().view(torch.bfloat16)
+    scale = x[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16)
     return x[..., :-SCALE_BYTES].to(dtype).mul_(scale)

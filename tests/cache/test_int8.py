@@ -8,6 +8,7 @@ from transformers import DynamicCache
 import fewkeys
 from fewkeys.compat import CACHE_NAME
 from fewkeys.ops.cpu.support import llvm_obstacle
+from fewkeys.ops.quantization import dequantize, quantize
 from tests.contract.harness import cached_logits, random_model
 from tests.generation.models import EXACT, every_model, model_of, read, text
 from tests.generation.support import MECHANISMS, every_mechanism, generate
@@ -119,3 +120,8 @@ def test_what_cannot_work_is_refused():
     model.config.fewkeys["cache_dtype"] = "int8"
     with pytest.raises(ValueError, match="cannot be int8"):
         generate(model, TOKENS)
+
+
+def test_a_head_size_may_be_odd():
+    x = torch.randn(1, 1, 1, 9)
+    torch.testing.assert_close(dequantize(quantize(x), x.dtype), rounded(x))

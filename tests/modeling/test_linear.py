@@ -1,11 +1,19 @@
 """The 16-bit linear layers that `generate` runs on a CPU."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 from fewkeys.modeling import linear
+from fewkeys.modeling.ternary import TernaryLinear
+from tests.contract.cases import CASES
+from tests.contract.harness import random_model
+from tests.contract.runtimes import Runtime
+from tests.generation.support import assert_matches_one_pass, generate, prompts
 from tests.stock.families import TOKENS, sparse_model
 
 
@@ -41,3 +49,25 @@ def test_generate_uses_them_and_leaves_plain_layers_even_after_an_error():
     with pytest.raises(KeyboardInterrupt):
         model.generate(TOKENS, max_new_tokens=2, logits_processor=[fail])
     assert kinds == [linear.FastLinear] and type(model.lm_head) is nn.Linear
+
+
+def test_a_layer_whose_weight_a_quantiser_has_packed_away_is_left_alone():
+    model = sparse_model("llama", "nsa")
+    layer, expected = model.model.layers[0].mlp.up_proj, model.generate(TOKENS, max_new_tokens=2)
+    layer.forward = partial(F.linear, weight=layer.weight)
+    del layer.weight
+    assert torch.equal(model.generate(TOKENS, max_new_tokens=2), expected)
+
+
+def test_a_step_of_routed_heads_on_the_kernel_matches_one_pass(monkeypatch):
+    monkeypatch.setattr(linear, "_FEWEST_WEIGHTS", 1)
+    model = random_model(CASES["mosrah"].but(head_dim=20), runtime := Runtime("auto", torch.float32, "cpu"))
+    tokens, mask = prompts(runtime, 0, 3)
+    assert_matches_one_pass(model, runtime, generate(model, tokens, mask), mask)
+
+
+@torch.no_grad()
+def test_outside_generate_a_ternary_layer_keeps_its_tangent():
+    layer, x = TernaryLinear(256, 256).bfloat16().eval(), torch.randn(1, 256).bfloat16()
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.clone()))).tangent.any()

@@ -53,3 +53,10 @@ def test_an_int8_cache_takes_both_fast_paths(mechanism):  # noqa: F811
     budget = {"nsa_select_topk": 450} if mechanism == "nsa" else {"sparse_topk": 1800, "index_topk_freq": 1}
     small, plain = (generated(by_name(mechanism, **budget, cache_dtype=x)) for x in ("int8", None))
     assert 0 < (small - plain).abs().max() < 0.05 * plain.std()
+
+
+def test_a_short_document_after_a_call_of_generate_keeps_the_rule(mechanism):  # noqa: F811
+    model = by_name(mechanism)
+    options = {"cache": generate(model)[CACHE_NAME], "strict_budget": False}
+    steps = [logits(model, TOKENS[:, n, None], position_ids=torch.tensor([[n]]), **options) for n in range(30)]
+    assert_close(torch.cat(steps, 1), logits(model, TOKENS[:, :30]))

@@ -117,7 +117,8 @@ def row_topk_in_rounds(scores: Tensor, span: Span, step: int, picks: Tensor) -> 
         scores = F.pad(scores, (0, missing))
     firsts = torch.arange(0, scores.shape[3], MAX_WIDTH, dtype=torch.int32, device=scores.device)
     base = (span.lo // step * step)[..., None]
-    parts = Span(*((bound[..., None] - base - firsts).clamp(0, MAX_WIDTH).flatten(1) for bound in (span.lo, span.hi)))
+    lo, hi = ((bound[..., None] - base - firsts).clamp(0, MAX_WIDTH).flatten(1) for bound in (span.lo, span.hi))
+    parts = Span(lo, hi)
     found = picks.new_empty(*picks.shape[:3], len(firsts), picks.shape[3])
     row_topk(scores.view(*scores.shape[:2], -1, MAX_WIDTH), parts, MAX_WIDTH, found.flatten(2, 3))
     unused, ids = (found < 0).flatten(3), found.clamp_(min=0).add_(firsts[:, None]).flatten(3)
