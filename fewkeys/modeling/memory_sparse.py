@@ -18,7 +18,7 @@ from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
-from .decode import picked_and_recent, short_contexts, top_keys
+from .decode import read_picks, short_contexts, top_keys
 from .fast_paths import with_fast_paths
 from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned
@@ -124,8 +124,8 @@ def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[
     sees_further = group.window is not None and group.window > config.at_layer("local_window_size", full_layer)
     if recent >= left_out and picks.shape[3] >= layout.n_slots - left_out and offset is None and not sees_further:
         return [ops.band(q, k, v, group.span())]  # every key was picked
-    if step.approximate and group.window is None and recent <= left_out:
-        return [picked_and_recent(ops, q, group.keys, picks, recent)]
+    if step.approximate and config.ranks_single_keys(full_layer) and recent <= left_out:
+        return read_picks(ops, q, group.keys, step, picks, left_out, recent)
     parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.from_slots(picks), 1))]
     if recent:
         parts.append(ops.band(q, k, v, layout.span(min(recent, group.window or recent))))

@@ -18,7 +18,7 @@ from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK, accumulation_
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
-from .decode import picked_and_recent, short_contexts, top_keys
+from .decode import read_picks, short_contexts, top_keys
 from .fast_paths import with_fast_paths
 from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned, initialized
@@ -57,7 +57,7 @@ def nsa_attention(
 
     if step.approximate and config.ranks_single_keys(step.layer_idx):  # as many keys, but the best single ones
         picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
-        out, is_short = picked_and_recent(ops, q, keys, picks, window).out, short_contexts(layout, step)
+        out, is_short = ops.merge(read_picks(ops, q, keys, step, picks, window, window)), short_contexts(layout, step)
         strict = step._replace(approximate=False, prefill=None)
         return out if is_short is None else nsa_attention(q, keys, strict, key_map).where(is_short, out)
     finished = layout.span(skip=skipped, unit=config.compress_block_size)

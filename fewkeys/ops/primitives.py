@@ -101,7 +101,7 @@ class Primitives:
         """`select` by summed probability, for a few queries whose candidates begin where their span does.
 
         The CPU kernels score 4-bit keys, which they keep in `codes` (see ops/key_codes.py), or those of an int8 cache.
-        The other back ends score the keys themselves.
+        Their picks come in rising order. The other back ends score the keys themselves.
         """
         if not (self.reads_codes and 0 < topk.count < scorer.k.shape[2]):
             return self.select([scorer], topk)
@@ -142,6 +142,9 @@ class Primitives:
         """One softmax over the parts' keys, which must be disjoint."""
         if len(parts) == 1:
             return parts[0].out
+        if len(parts) == 2 and parts[0].out.shape[2] == 1 and parts[0].out.is_cpu:  # fewer operators per decode step
+            (first, first_lse), (second, second_lse) = parts
+            return first.lerp(second, (second_lse - first_lse).sigmoid()[..., None].to(first.dtype))
         return self.mix([part.out for part in parts], torch.stack([part.lse for part in parts]).softmax(0))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Partial:

@@ -9,12 +9,14 @@ from fewkeys.ops.cpu.support import llvm_obstacle
 from tests.prefill.test_generate import SIZES, TOKENS, by_name, generate, generated, mechanism  # noqa: F401
 from tests.stock.families import assert_close, logits, tiny_model
 
-N_PICKS = {"nsa": 16, "memory_sparse": 5}
+N_BEST, N_SAMPLED = 14, 2
 N_RECENT = {"nsa": 5, "memory_sparse": 3}
 
 
 def by_the_rule(name, tokens):
-    """Dense attention for the prompt. Each later token reads the newest keys, and the best by summed probability."""
+    """Dense attention for the prompt. Each later token reads the newest keys, the best by summed probability,
+    and a sample of the others.
+    """
 
     def attend(module, q, k, v, attention_mask, scaling, **_):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
@@ -22,9 +24,12 @@ def by_the_rule(name, tokens):
         for i in range(TOKENS.shape[1], q.shape[2]):
             scores, n_older = (q[0, :, i, None] @ k[0, :, : i + 1].mT)[:, 0] * scaling, i + 1 - N_RECENT[name]
             for heads in torch.arange(4).split(2 if name == "nsa" else 4):
-                best = scores[heads].softmax(1).sum(0)[:n_older].topk(N_PICKS[name]).indices
-                read = torch.cat([best, torch.arange(n_older, i + 1)])
-                out[0, heads, i] = (scores[heads][:, None, read].softmax(2) @ v[0, heads][:, read])[:, 0]
+                best = scores[heads].softmax(1).sum(0)[:n_older].topk(N_BEST).indices
+                sample = [(n * n_older + i * 2654435761 % n_older) // N_SAMPLED for n in range(N_SAMPLED)]
+                weights = torch.zeros_like(scores[0])
+                weights[sample] = n_older / N_SAMPLED
+                weights[best] = weights[n_older:] = 1
+                out[0, heads, i] = ((scores[heads] + weights.log()).softmax(1)[:, None] @ v[0, heads, : i + 1])[:, 0]
         return out.transpose(1, 2), None
 
     AttentionInterface.register("by_the_rule", attend)
@@ -32,8 +37,8 @@ def by_the_rule(name, tokens):
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
-def test_a_new_token_reads_the_best_single_keys(mechanism, cache):  # noqa: F811
-    budget = {"index_topk_freq": 1} if mechanism == "memory_sparse" else {}
+def test_a_new_token_reads_the_best_single_keys_and_a_sample(mechanism, cache):  # noqa: F811
+    budget = {"index_topk_freq": 1, "sparse_topk": 16} if mechanism == "memory_sparse" else {}
     model = by_name(mechanism, prefill_threshold=0, **budget).double()  # so that it ranks the keys themselves
     output = generate(model, max_new_tokens=4, min_new_tokens=4, cache_implementation=cache)
     assert_close(torch.stack(output.logits, 1).double(), by_the_rule(mechanism, output.sequences[:, :-1]))
@@ -60,3 +65,12 @@ def test_a_short_document_after_a_call_of_generate_keeps_the_rule(mechanism):  #
     options = {"cache": generate(model)[CACHE_NAME], "strict_budget": False}
     steps = [logits(model, TOKENS[:, n, None], position_ids=torch.tensor([[n]]), **options) for n in range(30)]
     assert_close(torch.cat(steps, 1), logits(model, TOKENS[:, :30]))
+
+
+def test_rows_keep_their_own_samples_and_weights():
+    """The second row's budget covers it, and the third is short."""
+    for count, lengths in (2200, [2500, 2190]), (16, [2500, 2300, 90]):
+        model = by_name("memory_sparse", sparse_topk=count, prefill_threshold=0).double()
+        mask = (torch.arange(2500, 0, -1) <= torch.tensor(lengths)[:, None]).long()
+        for row, length in zip(generated(model, TOKENS.expand(len(mask), -1), mask), lengths, strict=True):
+            assert_close(row, generated(model, TOKENS[:, -length:])[0])
