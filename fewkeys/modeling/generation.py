@@ -72,7 +72,8 @@ class CachedGenerationMixin(GenerationMixin):
             with fast_linear_layers(self) if self._uses_cpu_kernels() else nullcontext():
                 return (output := super().generate(*args, **kwargs))
         finally:  # a later forward may start a new document
-            for cache in filter(is_our_cache, [getattr(output, CACHE_NAME, None), *map(kwargs.get, CACHE_NAMES)]):
+            caches: list[Any] = [getattr(output, CACHE_NAME, None), *map(kwargs.get, CACHE_NAMES)]
+            for cache in filter(is_our_cache, caches):
                 cache.prefill.every_row_is_long = False
 
     def _uses_cpu_kernels(self) -> bool:

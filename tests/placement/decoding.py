@@ -83,7 +83,9 @@ def test_dense_steps_leave_a_cache_that_the_rule_can_go_on_from(mechanism, is_co
 def test_past_the_break_even_a_step_reads_the_best_keys(mechanism, cache, device, monkeypatch):  # noqa: F811
     """Without a GPU, in Triton's interpreter. That would take minutes over the prompt, so it takes over later."""
     monkeypatch.setitem(decode.GPU_BREAK_EVEN, cache, 2 * 8 * 2400)
-    model = by_name(mechanism, **{"index_topk_freq": 1} if mechanism == "memory_sparse" else {}).to(device)
+    model = by_name(mechanism, **{"index_topk_freq": 1, "sparse_topk": 16} if mechanism == "memory_sparse" else {}).to(
+        device
+    )
     output, actual = continued(model, cache=cache, n=2)
     assert_close(actual, dense(output))  # below the break-even
 
