@@ -146,6 +146,8 @@ class FewKeysConfig(PreTrainedConfig):
 
     def check_fields(self) -> None:
         """Raises ValueError for the first bad field. Models call it again, since fields can be set later."""
+        if self.is_heterogeneous:
+            raise ValueError("per_layer_config is not supported. Budgets and windows take one value per layer.")
         self.require_counts(1, "vocab_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
         self.require_counts(1, "max_position_embeddings")
         if self.num_attention_heads % self.num_key_value_heads:
@@ -227,6 +229,9 @@ class FewKeysConfig(PreTrainedConfig):
     def has_dense_form(self) -> bool:
         """Whether lifting a budget leaves one softmax over all that a head may see."""
         return False
+
+    # transformers' own serves attribute_map and per_layer_config, and took a tenth of a short decode step.
+    __getattribute__ = object.__getattribute__
 
     @property
     def backend(self) -> str:

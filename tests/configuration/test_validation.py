@@ -97,3 +97,8 @@ def test_a_bad_backbone_field_is_refused(case, name, value, valid):
 )
 def test_a_bad_mechanism_field_is_refused(case, name, value, valid):
     assert_refused(case, name, value, valid)
+
+
+def test_a_config_per_layer_is_refused():
+    with pytest.raises(ValueError, match="per_layer_config is not supported"):
+        NSA.but(per_layer_config={0: {"intermediate_size": 64}}).config().check_fields()
