@@ -4,7 +4,9 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fewkeys_cli.inputs import Document
@@ -17,14 +19,22 @@ def has_template(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer.chat_template)
 
 
-def chat_tokens(tokenizer: PreTrainedTokenizerBase, turns: Sequence[str]) -> list[int]:
+def _templated(tokenizer: PreTrainedTokenizerBase, turns: Sequence[str], **options: Any) -> Any:
     """The user and the model take turns. The user has the first and the last."""
     messages = [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(turns)]
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
+    except (TemplateError, TypeError) as error:
+        raise ValueError(
+            f"The chat template of {tokenizer.name_or_path} refuses a plain message ({error}). Name another "
+            "--tokenizer, or write the prompt yourself for `fewkeys generate --no-chat`."
+        ) from error
+
+
+def chat_tokens(tokenizer: PreTrainedTokenizerBase, turns: Sequence[str]) -> list[int]:
     tokenizer.model_max_length = sys.maxsize  # or it warns. The commands check lengths themselves.
     # Sanitised, a document that quotes "<|im_end|>" does not end the user's turn.
-    return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
-    )
+    return _templated(tokenizer, turns, return_dict=False, sanitize_control_tokens=True)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -35,10 +45,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 def _frame(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     """What the template puts before and after a single message."""
-    message = {"role": "user", "content": "\0"}
-    before, _, after = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False).partition(
-        "\0"
-    )
+    before, _, after = _templated(tokenizer, ["\0"], tokenize=False).partition("\0")
     return before, after
 
 

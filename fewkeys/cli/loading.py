@@ -10,7 +10,7 @@ from ..conversion import convert
 from ..conversion.config import converted_config
 from ..conversion.families import obstacle_to_backbone
 from ..modeling.linear import makes_up_for_avx2
-from ..modeling.mechanisms import is_converted, saved_mechanism
+from ..modeling.mechanisms import is_converted, is_training_free, saved_mechanism
 from ..utils.adapters import is_adapter
 from ..utils.devices import is_slow
 from ..utils.loading import config_of, load_tokenizer, load_whole
@@ -48,13 +48,19 @@ class Checkpoint:
         return load_tokenizer(self.tokenizer_name)
 
     def sparse_model(self) -> PreTrainedModel:
+        if self.is_dense and not is_training_free(self.mechanism):
+            raise ValueError(
+                f"{self.mechanism} has weights that must be fitted to text. Run `fewkeys convert` with --data first, "
+                "and name its output as MODEL."
+            )
         if self.is_dense and is_adapter(self.name) and getattr(self.config, "quantization_config", None):
             # This adapter stays beside the weights, where `convert` would refuse it.
             return load_whole(self.name, dtype=self.dtype, config=self.sparse_config()).to(self.device)
         if self.is_dense:
             return convert(self.name, self.mechanism, dtype=self.dtype, device=self.device, **self.fields)
         model = load_whole(self.name, dtype=self.dtype, attn_implementation=self.mechanism).to(self.device)
-        (model.config.fewkeys if is_stock(model.config) else vars(model.config)).update(self.fields)
+        if self.fields:
+            model.config.fewkeys = (model.config.fewkeys or {}) | self.fields
         return model
 
     def stock_model(self) -> PreTrainedModel:

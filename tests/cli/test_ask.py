@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_pre_hook
+from transformers import AutoModelForCausalLM
 
 import fewkeys
 from fewkeys.cli.chat import chat_tokens, preamble
@@ -206,6 +208,26 @@ def test_an_adapter_answers_and_does_not_take_the_cache_of_its_base(command, ans
     out, err = command(CACHED.replace("chat", "adapter"))
     assert out == chat_tokenizer().decode(said, skip_special_tokens=True) + "\n" != answer([5, 6])
     assert "will be replaced" in err
+
+
+@pytest.mark.parametrize("options", ["", "--set cache_dtype=int8"])
+def test_an_adapter_from_plain_peft_needs_no_budget_of_its_own(command, options):
+    base = AutoModelForCausalLM.from_pretrained("llama", attn_implementation="nsa")
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM")).save_pretrained("untrained")
+    asked = f"w5 --tokenizer chat --max-new-tokens 4 {options}"
+    assert command(f"ask untrained {asked}").out == command(f"ask llama {asked}").out != ""
+
+
+@pytest.mark.parametrize("line", ["ask chat w5", "generate chat --prompt w5"])
+def test_a_template_that_refuses_the_message_gives_one_line(refusal, line):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = "{{ raise_exception('A system message comes first') }}"
+    tokenizer.save_pretrained("strict")
+    assert re.search("system message comes first.*--no-chat", refusal(f"{line} --tokenizer strict"))
+
+
+def test_a_mechanism_that_needs_a_fit_is_sent_to_convert(refusal):
+    assert "Run `fewkeys convert` with --data" in refusal("ask llama w5 --tokenizer chat --attention mosrah")
 
 
 def test_a_damaged_cache_is_replaced(command, answer):
