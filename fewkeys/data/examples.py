@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -68,7 +69,7 @@ class ExampleColumns(Columns):
         return super().positions(header, place)
 
     def document(self, cells: Iterable[object], place: object) -> str:
-        row = {name: x.decode() if isinstance(x, bytes) else x for name, x in zip(self.names, cells, strict=True)}
+        row = {name: _value(x) for name, x in zip(self.names, cells, strict=True)}
         self.is_found |= self.layouts != [self.layout]  # a column that the user named may yet hold text
         example = self._example([row.pop(name) for name in self.layout], row, place)
         self.is_found |= example is not None
@@ -117,6 +118,13 @@ class ExampleColumns(Columns):
         return Example(len(system + prompt), system + messages, options, _described(place, first))
 
 
+def _value(cell: Any) -> Any:
+    """NaN is pandas' mark for an empty cell."""
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    return cell.decode() if isinstance(cell, bytes) else cell
+
+
 def _parsed(cell: Any, place: object) -> Any:
     if not isinstance(cell, str) or not (start := _RECORDS.match(cell)):
         return {"[]": [], "{}": {}}.get(cell, cell) if isinstance(cell, str) else cell
@@ -141,7 +149,7 @@ def _message(given: Any, place: object) -> dict[str, Any]:
     """In OpenAI's words, from those or ShareGPT's. A template may pass over a role that it doesn't know."""
     fields = given if isinstance(given := _parsed(given, place), dict) else {}
     # A table fills in the keys that only other messages have, and templates ask whether a key is there.
-    message = {name: x for name, x in fields.items() if x is not None and x != []}
+    message = {name: x for name, x in fields.items() if _value(x) is not None and x != []}
     role = message.pop("role", None) or message.pop("from", None)
     if (known := _ROLES.get(str(role).strip().lower())) is None:
         raise ValueError(f"A message in {place} has the role {role!r}. Use system, user, assistant or tool.")

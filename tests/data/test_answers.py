@@ -54,6 +54,15 @@ def test_the_answers_and_their_ends_have_labels(record, answers, template):
     assert rows_of(written(record), chat_tokenizer(template)) == [(TOKENS, answers)]
 
 
+def test_nan_is_an_empty_cell_and_no_text_to_learn():
+    nan, whole = float("nan"), {"prompt": "w3", "completion": "w5"}
+    unsaid = {"messages": [CHAT[0], CHAT[1] | {"content": nan}]}
+    for record in whole | {"completion": nan}, unsaid:
+        with pytest.raises(ValueError, match="has no answer"):
+            rows_of(written(record))
+    assert rows_of(written(whole | {"system": nan})) == rows_of(written(whole), chat=True)
+
+
 def test_texts_are_joined_without_a_template(capsys):
     records = [{"prompt": "w3 w4", "completion": " w5"}, {"prompt": "<s> w3 ", "completion": "w5 </s>"}]
     assert rows_of(written(*records)) == [([BOS, 3, 4, 5, EOS], [5, EOS]), ([BOS, 3, 5, EOS], [5, EOS])]
