@@ -69,6 +69,9 @@ class InitialModel:
         self.is_as_stored &= self.fields.keys() <= {*budget, "attention_backend", "card_metadata"}
         if self.is_as_stored and self.is_dense:
             self.config = self._stock_config(given)
+        elif self.is_as_stored and self.fields and given is not None and not is_stock(given):
+            with torch.device("meta"):  # loading would drop the weights that these settings leave unused
+                self._check_weights_stay(*(MECHANISMS[self.mechanism](copy.deepcopy(x)) for x in (given, self.config)))
         if source is None:  # a pretrained model's own tokenizer may have more, as Gemma 3's has for images
             check_vocabulary(len(tokenizer) - 1, self.config)
 
@@ -146,15 +149,18 @@ class InitialModel:
     def _with_new_settings(self, old: PreTrainedModel) -> PreTrainedModel:
         """Settings may change, and memory tokens may be added, but every trained weight stays."""
         model = MECHANISMS[self.mechanism](self.config).float()
-        before, after = ({name: x.shape for name, x in m.state_dict().items()} for m in (old, model))
-        changed = [name for name in before if after.get(name) != before[name]]
-        if changed := changed or [name for name in after if name not in before and ".memory_" not in name]:
-            raise ValueError(f"Setting {', '.join(self.fields)} would change or add weights, such as {changed[0]}.")
+        self._check_weights_stay(old, model)
         if self.config.tie_word_embeddings and not old.config.tie_word_embeddings:
             raise ValueError("Setting tie_word_embeddings would drop the trained lm_head.weight.")
         model.load_state_dict(old.state_dict(), strict=False)
         model.generation_config = inherited_generation_config(old, self.config)
         return model
+
+    def _check_weights_stay(self, old: PreTrainedModel, new: PreTrainedModel) -> None:
+        before, after = ({name: x.shape for name, x in m.state_dict().items()} for m in (old, new))
+        changed = [name for name in before if after.get(name) != before[name]]
+        if changed := changed or [name for name in after if name not in before and ".memory_" not in name]:
+            raise ValueError(f"Setting {', '.join(self.fields)} would change or add weights, such as {changed[0]}.")
 
 
 def takes_packed_rows(config: PreTrainedConfig) -> bool:

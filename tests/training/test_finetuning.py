@@ -215,6 +215,15 @@ def test_an_adapter_that_had_stock_attention_is_trained_further_with_ours(dense,
     assert answer_loss(load_whole(tmp_path / "out")) == pytest.approx(trained.loss_after, rel=1e-4)
 
 
+def test_a_setting_beside_lora_drops_no_trained_weight(tmp_path):
+    config = fewkeys.NSAConfig(vocab_size=97, hidden_size=64, intermediate_size=64, num_hidden_layers=2)
+    fewkeys.NSAForCausalLM(config).save_pretrained(source := tmp_path / "new")
+    with pytest.raises(ValueError, match="Setting layer_types would change"):
+        fewkeys.train(source, tmp_path / "a", lora=True, fields={"layer_types": ["nsa", "full_attention"]}, **USUAL)
+    fewkeys.train(source, tmp_path / "a", lora=True, fields={"nsa_select_topk": 5}, **USUAL)
+    assert config_of(tmp_path / "a").nsa_select_topk == 5
+
+
 def test_adapters_that_would_open_as_another_model_are_refused(adapter, dense, tmp_path):
     folder, _ = adapter
     with pytest.raises(ValueError, match="was trained with nsa"):
