@@ -40,6 +40,12 @@ def _check_ask(arguments: argparse.Namespace) -> None:
             raise ValueError(f"There is no file {path!r}. If that is a question, put it before --document.")
     if arguments.compare and not questions:
         raise ValueError("--compare times the first question. Add a QUESTION.")
+    if questions and not documents and "-" not in questions and _is_piped():
+        print("Standard input is not read. To ask about it, add --document -.", file=sys.stderr)
+
+
+def _is_piped() -> bool:
+    return sys.stdin is not None and not (sys.stdin.isatty() or sys.stdin.seekable())
 
 
 def standard_input() -> TextIO:
