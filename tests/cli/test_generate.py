@@ -222,6 +222,7 @@ def test_text_that_the_locale_lacks_is_escaped(generate, monkeypatch):
     assert out.buffer.getvalue().strip() == rb"caf\xe9"
 
 
+@pytest.mark.outside
 def test_runs_as_a_program(folders):
     command = [sys.executable, "-m", "fewkeys", "generate", folders / "llama", "--prompt", PROMPT]
     command += ["--max-new-tokens", "6", "--temperature", "0", "--device", "cpu"]

@@ -135,6 +135,7 @@ def test_our_cache_is_refused_once_the_model_is_dense_again():
         logits(model, **{CACHE_NAME: cache})
 
 
+@pytest.mark.outside
 def test_sliding_layers_work_across_two_devices(pytestconfig, tmp_path):
     command = [sys.executable, "-m", "tests.stock.on_two_devices", tmp_path / "cache"]
     run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -31,6 +31,8 @@ RUNS = {name: (model_of, case) for name, case in VARIANTS.items()}
 RUNS |= {f"lora-{name}": (adapted, case) for name, case in MECHANISMS.items()}
 RUNS |= {f"checkpointing-{name}": (model_of, case) for name, case in MECHANISMS.items()}
 
+pytestmark = pytest.mark.outside
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
