@@ -169,10 +169,10 @@ def int8(plan: Plan) -> Table:
         "ours, `int8`": ({"fewkeys": {"cache_dtype": "int8"}}, {}),
         "`QuantizedCache`, 4 bits by quanto": ({}, quantized),
     }
-    table = [["Cache", f"Peak memory, {_label(plan.long)}", "Prefill"]]
+    table = [["Cache", f"Peak memory, {_label(plan.long)}"]]
     for name, (fields, options) in runs.items():
-        time, peak = time_and_peak("stock", 4, plan.long, False, {"attn_implementation": "dense", **fields}, **options)
-        table.append([name, f"{peak / 1e6:.0f} MB", f"{time:.3g} s"])
+        _, peak = time_and_peak("stock", 4, plan.long, False, {"attn_implementation": "dense", **fields}, **options)
+        table.append([name, f"{peak / 1e6:.0f} MB"])
     return table
 
 
