@@ -139,13 +139,19 @@ class FewKeysCache(Cache):
                 "Use batch_repeat_interleave or batch_select_indices, or a new cache."
             )
 
-    def begin(self, mask: Tensor, ids: Tensor, positions: Tensor | None, starts: Tensor | None) -> Layout:
+    def is_next_step(self, length: int, is_from_generate: bool) -> bool:
+        """Whether a forward is known, without asking the device, to add one live token to each open document."""
+        return is_from_generate and length == 1 and self.prefill.is_stepping
+
+    def begin(
+        self, mask: Tensor, ids: Tensor, positions: Tensor | None, starts: Tensor | None, is_next: bool = False
+    ) -> Layout:
         """Records a forward's tokens, and returns their layout. `end` follows the last layer."""
         self.check_batch(len(mask))
-        layout = self.metadata.advance(mask, ids, positions, starts)
+        layout = self.metadata.advance(mask, ids, positions, starts, is_next)
         self.mid_forward = True
         if ids.shape[1] > 1:  # a document may have begun
-            self.prefill.every_row_is_long = False
+            self.prefill.forget_rows()
         return layout
 
     def end(self) -> None:
@@ -301,7 +307,8 @@ class FewKeysCache(Cache):
                 else "This crop needs keys that a window has forgotten. Call cache.activate_past_recording() before "
                 "adding the tokens that you may want to drop."
             )
-        then, self.prefill.every_row_is_long = self.metadata.bounds_after(columns), False
+        then = self.metadata.bounds_after(columns)
+        self.prefill.forget_rows()
         with self._in_place():
             for layer in self.attention_layers:
                 if layer.tensors:

@@ -63,6 +63,8 @@ class CacheLayer(Store):
 
     def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
         """Like `update`, for heads that keep every key."""
+        if not self.quantizes:
+            return Keys(self.key_buffer.append(k, layout), self.value_buffer.append(v, layout), layout)
         keys, values = self._stored(k, v)
         seen = Keys(self.key_buffer.append(keys, layout), self.value_buffer.append(values, layout), layout)
         return self._readable(seen, k, v)

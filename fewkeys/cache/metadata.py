@@ -23,6 +23,7 @@ class SequenceMetadata(Store):
         self.n_columns = self.add_state("seen")  # (B, 1), the same in every row
         self._seen: int | None = 0  # the same on the host; None once steps may be replayed without Python
         self._is_plain = False  # the host knows that every column is live, and that each row is one document
+        self._n_slots = 0  # the most that a row filled in the latest forward
 
     @property
     def is_empty(self) -> bool:
@@ -51,12 +52,17 @@ class SequenceMetadata(Store):
         """Whether a forward of this length has fixed shapes, and needs nothing from the device."""
         return self.capacity is not None and length == 1 and not self.is_empty
 
-    def advance(self, mask: Tensor, ids: Tensor, positions: Tensor | None, starts: Tensor | None) -> Layout:
-        """Lays out and records new columns, whose `ids` are (B, T). `mask` covers them, and perhaps the earlier too."""
+    def advance(
+        self, mask: Tensor, ids: Tensor, positions: Tensor | None, starts: Tensor | None, is_next: bool = False
+    ) -> Layout:
+        """Lays out and records new columns, whose `ids` are (B, T). `mask` covers them, and perhaps the earlier too.
+
+        `is_next` promises one column that follows the latest forward, with a live token in each row's open document.
+        """
         length = ids.shape[1]
         live = mask[:, -length:]
-        if length == 1 and self._stays_plain(mask, starts):
-            return self._advance_plainly(live, ids, positions)
+        if is_next or (length == 1 and self._stays_plain(mask, starts)):
+            return self._advance_by_one(live, ids, positions)
         past = self.bounds or Bounds(*live.new_zeros(2, len(live), 1, dtype=torch.long))
         start, stop = assign_slots(live, starts, *past, self.alignment)
         replayable = torch.compiler.is_compiling() or (live.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -73,6 +79,7 @@ class SequenceMetadata(Store):
             layout, n_columns = Layout.measured(live, start, stop, past), self.seen + length
             self.check_room(max(n_columns, layout.n_slots))
             self._is_plain = self.capacity is None and layout.plain and layout.n_slots == n_columns
+            self._n_slots = layout.n_slots
         seen = past.stop if self.is_empty else self.n_columns.tensor
         positions = layout.index if positions is None else positions
         entries = torch.stack([start, stop, ids.to(stop), positions.to(stop).expand_as(stop)], 2)
@@ -89,18 +96,20 @@ class SequenceMetadata(Store):
             return False
         return bool((mask if starts is None else mask > starts).all())
 
-    def _advance_plainly(self, live: Tensor, ids: Tensor, positions: Tensor | None) -> Layout:
-        """The commonest decode step, in a quarter of the operators. A GPU waits for the launch of each."""
-        seen, past_stop = self.seen, self.n_columns.tensor
-        start, stop = torch.zeros_like(past_stop), past_stop + 1
-        positions = past_stop if positions is None else positions.to(stop).expand_as(stop)
-        entries = torch.stack([start, stop, ids.to(stop), positions], 2)
-        self.history.write_from(seen, entries[:, None].int())
-        self.latest_bounds.set(entries[:, 0, :2])
-        self.n_columns.set(stop)
-        self._seen = seen + 1
-        layout = Layout(live[:1], start[:1], stop[:1], (start[:1], past_stop[:1]), seen + 1)
-        layout.plain = True
+    def _advance_by_one(self, live: Tensor, ids: Tensor, positions: Tensor | None) -> Layout:
+        """The commonest decode step, in four or five operators. A GPU waits for the launch of each."""
+        seen, (start, past_stop) = self.seen, self.latest_bounds.tensor.chunk(2, 1)
+        stop = past_stop + 1
+        positions = past_stop - start if positions is None else positions.to(stop).expand_as(stop)
+        entries = torch.cat([start, stop, ids.to(stop), positions], 1)
+        self.history.write_from(seen, entries.int().view(-1, 1, 1, 4))
+        self.latest_bounds.replace(entries.narrow(1, 0, 2))
+        self.n_columns.replace(stop if self._is_plain else self.n_columns.tensor + 1)
+        self._seen, self._n_slots = seen + 1, (seen if self._is_plain else self._n_slots) + 1
+        if self._is_plain and len(stop) > 1:
+            live, start, stop, past_stop = live[:1], start[:1], stop[:1], past_stop[:1]
+        layout = Layout(live, start, stop, (start, past_stop), self._n_slots)
+        layout.plain, layout.all_live = self._is_plain, True
         return layout
 
     def slots_before(self, length: int, distance: int) -> Tensor:

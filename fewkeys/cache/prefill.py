@@ -1,4 +1,4 @@
-"""What the forwards of one call of `generate` under `strict_budget=False` have in common."""
+"""What the forwards of one call of `generate` have in common."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +13,8 @@ class Prefill:
         self.n_following: Sequence[int] | None = None
         self.n_before_draft: int | None = None  # in assisted decoding, the next forward's columns that are prompt
         self.every_row_is_long = False  # its open document is known to be past STRICT_UP_TO
+        self.is_stepping = False  # the prompt is in a growing cache, and `generate` adds one live token to each row
+        self.budgets: list[int] | None = None  # of the sparse layers, kept while it does
         self._counts: dict[torch.device, Tensor] = {}  # of keys and queries; adding to them waits for no device
 
     @contextmanager
@@ -22,6 +24,10 @@ class Prefill:
             yield
         finally:
             self.n_following = self.n_before_draft = None
+
+    def forget_rows(self) -> None:
+        """For when the cache may go on otherwise than by the steps of `generate`."""
+        self.every_row_is_long, self.is_stepping, self.budgets = False, False, None
 
     def n_decoded(self, length: int) -> int:
         """How many of a forward's columns are new tokens. They come after those of the prompt."""

@@ -53,6 +53,10 @@ class State:
         elif self.kept:
             self._adopt(value.clone(memory_format=torch.contiguous_format))
 
+    def replace(self, value: Tensor) -> None:
+        """`set` without a copy, on a growing cache, for a state that is never written in place."""
+        self.value = value
+
     def writable(self) -> Tensor:
         """The tensor, or a copy in its place where autograd may need the old values or forbids the write."""
         tensor = self.tensor
@@ -98,17 +102,26 @@ class Buffer(State):
 
     def append(self, values: Tensor, layout: Layout) -> Tensor:
         """Stores one entry per live token at its slot, and returns all entries."""
-        if not layout.plain:
+        if layout.plain:
+            return self.write_from(layout.n_slots - values.shape[2], values)
+        if not (layout.all_live and self.kept):
             return self.write(values, layout.slot, layout.live, layout.n_slots)
-        return self.write_from(layout.n_slots - values.shape[2], values)
+        storage = self.reserve(values, layout.n_slots)
+        if values.is_cpu:
+            put_(storage, layout.slot, values)
+        else:  # the cheapest launch
+            index = layout.once(values.shape, lambda: layout.slot[:, None, :, None].expand_as(values))
+            storage.scatter_(2, index, values)
+        return storage.narrow(2, 0, layout.n_slots)
 
     def write_from(self, first: int, values: Tensor) -> Tensor:
         """Stores entries from position `first` on in every row, and returns the entries up to their end."""
         if not self.kept:
             return values
-        entries = self.reserve(values, first + values.shape[2])[:, :, : first + values.shape[2]]
-        entries[:, :, first:] = values
-        return entries
+        count = values.shape[2]
+        storage = self.reserve(values, first + count)
+        storage.narrow(2, first, count).copy_(values)
+        return storage.narrow(2, 0, first + count)
 
     def write(self, values: Tensor, positions: Tensor, live: Tensor, length: int) -> Tensor:
         """Stores the live values at their positions, and returns the first `length` entries."""

@@ -114,6 +114,11 @@ class Window:
         """Writes one token into the ring, and returns the ring as it lies."""
 
         def plan() -> tuple[Tensor, Layout]:
+            if layout.plain and layout.n_slots > self.size:  # the host knows the place, and that the ring is full
+                entry = self.sinks + (layout.n_slots - 1 - self.sinks) % self.window
+                frame = layout.reframed(layout.start, torch.full_like(layout.stop, self.size), self.size)
+                frame.plain = True
+                return torch.full_like(layout.stop, entry), frame
             filled = (layout.index + 1).clamp(max=self.size)
             position = torch.where(layout.live, self._ring_position(layout.index), self.size)
             return position, layout.reframed(torch.zeros_like(filled), filled, self.size)

@@ -225,7 +225,8 @@ class FewKeysModel(FewKeysPreTrainedModel):
         if cache is not None:
             if not (cache_is_checked or torch.compiler.is_compiling()):
                 cache.check_model(self, length * len(x))
-            layout = cache.begin(mask, embedding_hashes(x) if input_ids is None else input_ids, position_ids, starts)
+            ids = embedding_hashes(x) if input_ids is None else input_ids
+            layout = cache.begin(mask, ids, position_ids, starts, cache.is_next_step(length, cache_is_checked))
         elif mask.shape[1] == length:
             layout = Layout.without_past(mask, starts, self.config.alignment)
         else:

@@ -41,7 +41,17 @@ def decodes_densely(q: Tensor, keys: Keys | None, step: Step) -> bool:
 
 
 def smallest_budget(step: Step) -> int:
-    return step.layout.once("smallest budget", lambda: min(map(step.config.budget, step.config.sparse_layers)))
+    return min(_budgets(step))
+
+
+def _budgets(step: Step) -> list[int]:
+    prefill = step.prefill
+    if prefill is not None and prefill.budgets is not None:
+        return prefill.budgets
+    budgets = step.layout.once("budgets", lambda: [step.config.budget(n) for n in step.config.sparse_layers])
+    if prefill is not None and prefill.is_stepping:
+        prefill.budgets = budgets
+    return budgets
 
 
 def short_contexts(layout: Layout, step: Step) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..cache.window import Keys
 from ..configuration.base import STRICT_UP_TO
-from ..ops.primitives import Primitives
+from ..ops.primitives import Attend, Primitives
 from ..ops.types import Partial
 from .attention import SharedIndices, Step
 from .decode import decodes_densely, short_contexts, smallest_budget
@@ -49,10 +49,10 @@ def _last(x: Any, n_tokens: int) -> Any:
 
 
 def _decode(attend: Callable[..., Tensor], q: Tensor, keys: Keys, step: Step, weights: Any) -> Tensor:
-    if not q.is_cpu and step.layout.once("plain step", lambda: _is_plain_step(q, keys, step, weights)):
+    has_other_keys = any(isinstance(x, (Keys, Partial)) for x in weights)  # local heads, or memory tokens
+    if not has_other_keys and (dense := plain_step(q, keys, step)):
         step.cache.skip_selection()
-        key = "primitives", step.cache.primitives, q.shape[3], q.dtype, step.scale, step.dropout
-        return step.layout.once(key, lambda: step.primitives(q)).window(q, *keys[:3])
+        return dense(q, keys.keys, keys.values)
     run = _bound(attend, q, keys, step, weights)
     if step.layout.n_slots <= STRICT_UP_TO:
         return run(prefill=None)
@@ -62,13 +62,22 @@ def _decode(attend: Callable[..., Tensor], q: Tensor, keys: Keys, step: Step, we
     return out if is_short is None else run(prefill=None).where(is_short[:, :, -out.shape[2] :], out)
 
 
-def _is_plain_step(q: Tensor, keys: Keys, step: Step, weights: Any) -> bool:
-    """Whether a step is dense attention and nothing else. A GPU waits for each launch, so it then makes no others.
-
-    A static cache keeps its tensors in place, and its launches are replayed.
+def plain_step(q: Tensor, keys: Keys, step: Step) -> Attend | None:
+    """If a step is dense attention and nothing else, the function for it. Short steps are bound by the host, so the
+    layers then skip the mechanism's work, and share all that is decided here.
     """
-    has_other_keys = any(isinstance(x, Keys | Partial) for x in weights)  # local heads, or memory tokens
-    if has_other_keys or step.cache.capacity is not None or step.layout.fresh:
+    if step.cache.capacity is not None:  # its tensors stay in place, and its launches are replayed
+        return None
+    if not step.layout.once("is plain step", lambda: _is_plain_step(q, keys, step)):
+        return None
+    k, v, layout, _ = keys
+    form = "plain step", step.cache.primitives, q.shape, k.shape, q.dtype, step.scale, step.dropout
+    return step.layout.once(form, lambda: step.primitives(q).step(q, k, v, layout))
+
+
+def _is_plain_step(q: Tensor, keys: Keys, step: Step) -> bool:
+    length = step.layout.live.shape[1]
+    if step.prefill is None or step.dense or step.layout.fresh or length > 1 or not step.prefill.n_decoded(length):
         return False
     if step.layout.n_slots <= STRICT_UP_TO:
         return step.layout.n_slots <= smallest_budget(step)

@@ -74,7 +74,7 @@ class CachedGenerationMixin(GenerationMixin):
         finally:  # a later forward may start a new document
             caches: list[Any] = [getattr(output, CACHE_NAME, None), *map(kwargs.get, CACHE_NAMES)]
             for cache in filter(is_our_cache, caches):
-                cache.prefill.every_row_is_long = False
+                cache.prefill.forget_rows()
 
     def _uses_cpu_kernels(self) -> bool:
         return mechanism_config(self.cache_class.config_class, self.config).backend in ("auto", "llvm")
@@ -150,6 +150,7 @@ class CachedGenerationMixin(GenerationMixin):
     def _resume(self, prompt: Prompt, generation_config: GenerationConfig, cache: FewKeysCache, n_ids: int) -> int:
         """Checks that the cache can serve the whole call, and crops it to the prefix that it shares with the prompt."""
         cache.check_model(self.base_model)
+        cache.prefill.forget_rows()
         # The last token is never fed back, and a looked-up draft may run past it.
         n_new = generation_config.max_length - n_ids - 1 + (generation_config.prompt_lookup_num_tokens or 0)
         shared = prompt.resume(cache, n_new, cache.metadata.is_empty or self._continues_in_one_pass(cache))
@@ -194,9 +195,14 @@ class CachedGenerationMixin(GenerationMixin):
         model_kwargs.pop("dense_prompt", None)  # the new tokens keep the budget
         if not is_strict:
             model_kwargs["strict_budget"] = False
-        if not (is_strict or cache.metadata.is_empty):  # prefix tuning has put another cache in its place
+        if cache.metadata.is_empty:  # prefix tuning has put another cache in its place
+            return outputs
+        if not is_strict:
             start, stop = cache.metadata.bounds
             cache.prefill.every_row_is_long = bool((stop - start >= STRICT_UP_TO).all())
+        if cache.metadata.capacity is None and not self._has_virtual_tokens:
+            positions = model_kwargs.get("position_ids")  # they count up, and a 0 would open a document
+            cache.prefill.is_stepping = positions is None or bool((positions[..., -1] >= 0).all())
         return outputs
 
     def _read(

@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 from ..configuration.base import FewKeysConfig
 from ..ops.modes import is_transformed
 from .linear import FastLinear
+from .norm import fused_rms_norm
 
 Initializer = Callable[[Tensor], object]
 _CPU_CHUNK, _GPU_CHUNK = 2**10, 2**16  # tokens
@@ -70,6 +71,8 @@ class Learned(nn.Module):
 
 
 class RMSNorm(nn.Module):
+    in_generate = False  # on the CPU kernels; see modeling/linear.py
+
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
@@ -78,6 +81,8 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda and x.dtype == self.weight.dtype:  # one fused kernel
             return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        if self.in_generate and (out := fused_rms_norm(x, self.weight, self.eps)) is not None:
+            return out
         if x.is_cpu and x.requires_grad and not is_transformed(x):  # autograd would keep float32 copies of x
             normed = checkpoint(
                 F.rms_norm, x, x.shape[-1:], eps=self.eps, use_reentrant=False, preserve_rng_state=False

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..ops.cpu.support import llvm_obstacle
 from ..ops.custom_ops import linear
+from .norm import fused_class
 
 _WIDENS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _MOST_TOKENS = 128 if _WIDENS else 8  # for our kernel
@@ -97,7 +98,8 @@ class FastLinear(nn.Linear):
 
 def _can_be_fast(module: nn.Module) -> bool:
     if type(module) not in (nn.Linear, FastLinear):
-        return hasattr(type(module), "in_generate")
+        cls: Any = type(module)
+        return hasattr(cls, "in_generate") or hasattr(cls, "plain_class") or fused_class(cls) is not None
     weight = module._parameters.get("weight")  # a quantiser may have removed it
     return weight is not None and _suits(weight)
 
@@ -107,11 +109,15 @@ def _set_fast(module: Any, is_fast: bool) -> None:
         module.__class__ = FastLinear if is_fast else nn.Linear
     elif hasattr(type(module), "in_generate"):
         module.in_generate = is_fast
+    elif plain := getattr(type(module), "plain_class", None):
+        module.__class__ = type(module) if is_fast else plain
+    elif is_fast:
+        module.__class__ = fused_class(module.__class__)
 
 
 @contextmanager
 def fast_linear_layers(model: nn.Module) -> Iterator[None]:
-    """Also sets `in_generate` on those of our own layers that have it.
+    """Also fuses a stock model's norms, and sets `in_generate` on those of our own layers that have it.
 
     The layers are plain ones again afterwards, since quantisers and adapters go by their exact class.
     """

@@ -32,6 +32,7 @@ class Backend(NamedTuple):
     attend_sampled: Callable[[Tensor, Tensor, Tensor, Tensor, float], Partial] = attend_sampled_tiled
     approximate_select: Callable[[ScoringHeads, Tensor, TopK, float], Tensor] | None = None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = torch.nn.functional.linear
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
 
 
 @functools.cache
@@ -42,10 +43,11 @@ def load_backend(name: str) -> Backend:
         from .cpu.approximate_selection import approximate_select_llvm
         from .cpu.attention import attend_llvm, attend_llvm_backward, attend_sampled_llvm
         from .cpu.linear import linear_llvm
+        from .cpu.norm import rms_norm_llvm
         from .cpu.probe import probe_llvm
         from .cpu.selection import select_llvm
 
-        own = probe_llvm, attend_sampled_llvm, approximate_select_llvm, linear_llvm
+        own = probe_llvm, attend_sampled_llvm, approximate_select_llvm, linear_llvm, rms_norm_llvm
         return Backend(attend_llvm, attend_llvm_backward, select_llvm, *own)
     from .triton.attention import attend_triton, attend_triton_backward
     from .triton.selection import select_triton

@@ -52,6 +52,7 @@ class Layout(Memo):
         self.n_new = live.shape[1]  # no row gains more slots, but for the gap before a single token
         self.fresh = False  # no row has a past
         self.plain = False  # no padding, one document, and the same past in every row
+        self.all_live = False  # no new token is padding
 
     @classmethod
     def measured(cls, live: Tensor, start: Tensor, stop: Tensor, past: tuple[Tensor, Tensor]) -> "Layout":
@@ -63,6 +64,7 @@ class Layout(Memo):
         ).tolist()
         rows = slice(1 if is_plain else None)
         layout = cls(live[rows], start[rows], stop[rows], (past[0][rows], past_stop[rows]), max(n_slots, 1))
+        layout.all_live = bool(is_plain)
         layout.n_new, layout.fresh, layout.plain = max(n_new, 1), n_past == 0, bool(is_plain)
         return layout
 
@@ -79,7 +81,7 @@ class Layout(Memo):
     @property
     def slot(self) -> Tensor:
         """Each live token's slot."""
-        return self.once("slot", lambda: (self.stop - 1).clamp(min=0))
+        return self.once("slot", lambda: self.stop - 1 if self.all_live else (self.stop - 1).clamp(min=0))
 
     @property
     def first_slot(self) -> Tensor:
@@ -105,13 +107,26 @@ class Layout(Memo):
             if window is not None and window < self.n_slots:
                 lo = torch.maximum(lo, self.stop - window)
             hi = self.stop - min(skip, self.n_slots) if skip else self.stop
-            hi = hi if self.plain else hi * self.live
+            hi = hi if self.all_live else hi * self.live
             width = -(-min(window or self.n_slots, self.n_slots) // unit)
             if unit > 1:
                 lo, hi = lo // unit, hi // unit
             return Span(lo, hi, width)
 
         return self.once(("span", window, skip, unit, sinks), build)
+
+    def bias(self, window: int | None, n_keys: int, dtype: torch.dtype) -> Tensor:
+        """(B, 1, T, n_keys): `span(window)` as an additive mask for PyTorch's attention."""
+
+        def build() -> Tensor:
+            # PyTorch would copy a mask whose rows are not aligned, in every layer.
+            slots = torch.arange(-(-n_keys // 16) * 16, device=self.stop.device)
+            lo = self.start if window is None else torch.maximum(self.start, self.stop - window)
+            is_hidden = (slots < lo[..., None]) | (slots >= self.stop[..., None])
+            bias = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+            return bias[:, None, :, :n_keys]
+
+        return self.once(("bias", window, n_keys, dtype), build)
 
     def sink_span(self, sinks: int) -> Span:
         return self.once(
@@ -121,7 +136,9 @@ class Layout(Memo):
 
     def reframed(self, start: Tensor, stop: Tensor, n_slots: int) -> "Layout":
         """The same tokens, with their keys at other places."""
-        return Layout(self.live, start, stop, (self.past_start, self.past_stop), n_slots)
+        frame = Layout(self.live, start, stop, (self.past_start, self.past_stop), n_slots)
+        frame.all_live = self.all_live
+        return frame
 
     def last(self, n_tokens: int) -> "Layout":
         """The newest tokens, as if the others had been cached."""

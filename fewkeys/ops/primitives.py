@@ -1,7 +1,8 @@
 """The primitives that mechanisms compose: bands, listed blocks, top-k selection, and mixing their results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,18 @@ from .layout import Layout
 from .modes import first_order_only, refuse_export, refuse_transforms
 from .quantization import dequantize, is_quantized
 from .types import AttentionParams, Blocks, Partial, Probes, ScoringHeads, Span, TopK
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Keys. PyTorch's masked attention launches faster than our band kernel, but splits no row's keys over the device.
+MASKED_UP_TO = 8192
+
+
+def _masked_step(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """A group's heads go as the queries of one head, since the fused kernels that take a mask take no groups."""
+    batch, _, _, size = shape = q.shape
+    return F.scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, size), k, v, bias, scale=scale).reshape(
+        shape
+    )
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
@@ -62,19 +75,35 @@ class Primitives:
             spans = layout.sink_span(sinks), layout.span(window, sinks=sinks)
             return self.merge([self.band(q, k, v, span) for span in spans])
         window = None if sinks else window
-        # Elsewhere PyTorch's attention may fall back to building every score.
-        fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
-        # On a CPU, the one query of a step is left to `band`, which takes a group's heads together.
-        is_step = q.is_cuda and q.shape[2] == 1 and not is_quantized(k)
-        is_whole = layout.sees_all(window) and (layout.fresh or is_step)
-        if is_whole and fused and self.backend not in ("eager", "llvm") and not self.dropout:
+        if q.shape[2] == 1 and not (layout.fresh or torch.is_grad_enabled()):
+            return self.step(q, k, v, layout, window)(q, k, v)
+        if layout.sees_all(window) and layout.fresh and self._may_fuse(q):
             refuse_transforms(q, k, v)
             k, v = dequantize(k, q.dtype), dequantize(v, q.dtype)
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=layout.fresh, scale=self.scale, enable_gqa=True)
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)
             if not torch.compiler.is_compiling() and out.grad_fn is not None:  # PyTorch's error names no way out
                 out.grad_fn.register_hook(lambda grads, _: first_order_only(grads))
             return out
         return self.band(q, k, v, layout.span(window)).out
+
+    def step(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, window: int | None = None) -> Attend:
+        """`window` for one query and without gradients, as a function that serves every layer with tensors like these.
+
+        On a CPU that is `band`, which takes a group's heads together.
+        """
+        if q.is_cuda and layout.all_live and self._may_fuse(q) and not is_quantized(k):
+            refuse_transforms(q, k, v)
+            if layout.sees_all(window):
+                return partial(F.scaled_dot_product_attention, scale=self.scale, enable_gqa=True)
+            if k.shape[2] <= MASKED_UP_TO:
+                return partial(_masked_step, bias=layout.bias(window, k.shape[2], q.dtype), scale=self.scale)
+        span = layout.span(window)
+        return lambda q, k, v: self.band(q, k, v, span).out
+
+    def _may_fuse(self, q: Tensor) -> bool:
+        """Elsewhere PyTorch's attention may fall back to building every score."""
+        is_fused = q.device.type == "cpu" or (q.is_cuda and q.element_size() == 2 and q.shape[-1] <= 256)
+        return is_fused and self.backend not in ("eager", "llvm") and not self.dropout
 
     def select(self, scorers: list[ScoringHeads], topk: TopK) -> Tensor:
         """(B, lists, T, n <= count): each query's best candidates in no set order, and -1 where there are too few.

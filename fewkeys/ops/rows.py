@@ -25,7 +25,7 @@ def take(x: Tensor, positions: Tensor) -> Tensor:
 
 def put_(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
     """x[b, :, positions[b, n]] = values[b, :, n], in place. Positions are (B, n) or (1, n)."""
-    if x.is_cpu and not torch.compiler.is_compiling() and len(positions) == 1:  # fewer operators per decode step
+    if not torch.compiler.is_compiling() and len(positions) == 1:  # fewer operators per decode step
         return x.index_copy_(2, positions[0].long(), values)
     # Indexing, because a scatter copies the whole of x, both when compiled and in half precision on a CPU.
     rows, heads = (torch.arange(size, device=x.device) for size in x.shape[:2])

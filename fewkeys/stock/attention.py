@@ -1,5 +1,6 @@
 """The attention function that a stock model calls with its rotated queries and its whole history of keys."""
 
+import operator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.module_tracker import ModuleTracker
 from ..cache.window import Keys
 from ..modeling.attention import Step, dense_attention
 from ..modeling.backbone import FewKeysModel
+from ..modeling.fast_paths import plain_step
 from ..modeling.parallel import stock_head_shard
 from ..ops.quantization import is_quantized
 from ..ops.types import Span
@@ -47,6 +49,10 @@ def _attend(
     documents: Documents = NO_DOCUMENTS,
     **_: Any,
 ) -> Tensor:
+    form = None if mask.is_fixed_step else (q.shape, k.shape, v.shape, q.dtype, k.dtype, q.device, scaling, dropout)
+    if (attend := mask.plain_steps.get(form)) and mask.takes_plain_step(k, v):
+        return attend(q, k, v).transpose(1, 2).contiguous()
+    given = q, k, v
     width, dtype = v.shape[3], compute_dtype(q if is_quantized(v) else v)
     if is_quantized(v):
         width, q = q.shape[3], q.to(dtype)
@@ -72,6 +78,8 @@ def _attend(
         if shard := mask.once("head shard", lambda: stock_head_shard(module, q, k, width)):
             step = step._replace(shard=shard)
         out = mechanism.attention_class.attend(q, keys, step)
+        if form and all(map(operator.is_, given, (q, k, v))) and (attend := plain_step(q, keys, step)):
+            mask.plain_steps[form] = attend
     return (out if out.shape[3] == width else out[..., :width]).transpose(1, 2).contiguous()
 
 

@@ -26,7 +26,8 @@ NO_DOCUMENTS = Documents()
 
 def compute_dtype(v: Tensor) -> torch.dtype:
     """Under autocast, RoPE can leave queries and keys wider than the values."""
-    return torch.get_autocast_dtype(v.device.type) if torch.is_autocast_enabled(v.device.type) else v.dtype
+    kind = v.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else v.dtype
 
 
 def int8_refusal() -> ValueError:
@@ -47,12 +48,14 @@ class ForwardContext:
         documents: Documents,
         dense: bool,
         prefill: Prefill | None,
+        is_next: bool = False,
     ) -> None:
+        """`is_next` is the cache's `is_next_step`."""
         self.cache, self.config, self.dense, self.prefill = cache, cache.config, dense, prefill
-        self.ids, self.positions, self.documents = ids, positions, documents
+        self.ids, self.positions, self.documents, self.is_next = ids, positions, documents, is_next
         self.is_fixed_step = cache.metadata.is_fixed_step(ids.shape[1])
         self.n_past = cache.metadata.n_columns.tensor[0, 0].clone() if self.is_fixed_step else cache.metadata.seen
-        self.indices = SharedIndices()
+        self.indices, self.is_quantized = SharedIndices(), bool(self.config.cache_dtype)
         self.layout: Layout | None = None
         self.written: set[int] = set()  # the cache layers that have their new keys
         self.updated: tuple[int, Keys] | None = None  # the latest update that no layer has read, and its cache layer
@@ -72,7 +75,7 @@ class ForwardContext:
             elif positions.ndim != 2:  # multimodal RoPE
                 positions = torch.full_like(self.ids, UNKNOWN)
             starts = document_starts(mask[:, -length:], *self.documents)
-            self.layout = self.cache.begin(mask, self.ids, positions, starts)
+            self.layout = self.cache.begin(mask, self.ids, positions, starts, self.is_next)
         return self.layout
 
     def update(self, k: Tensor, v: Tensor, layer_idx: int) -> tuple[Tensor, Tensor]:
@@ -80,15 +83,15 @@ class ForwardContext:
             raise refusal("was given a ready-made 4-D mask, or builds its own")
         if layer_idx >= len(self.cache.layers) or layer_idx in self.written or k.shape[2] != self.ids.shape[1]:
             raise refusal("caches keys of other layers or tokens than its decoder's own")
-        if k.shape != v.shape and self.config.cache_dtype:  # latent attention
+        if self.is_quantized and k.shape != v.shape:  # latent attention
             raise int8_refusal()
         self.written.add(layer_idx)
         layout, dtype = self.layout.to(k.device), compute_dtype(v)
-        window = self.config.dense_window(layer_idx)
+        layer = self.cache.attention_layers[layer_idx]
         # With padding, a sliding layer sees less than its ring holds, so it needs the keys in order.
-        ordered = window is not None and not layout.plain
+        ordered = layer.window is not None and not layout.plain
         if not k.dtype == v.dtype == dtype:
             k, v = k.to(dtype), v.to(dtype)
-        keys = self.cache.attention_layers[layer_idx].update(k, v, layout, ordered)
+        keys = layer.update(k, v, layout, ordered)
         self.updated = layer_idx, keys
         return keys.keys, keys.values

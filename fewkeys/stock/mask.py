@@ -1,6 +1,6 @@
 """What a stock model passes to its layers in place of a mask. It tells each layer where its tokens and keys lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from ..configuration.base import FewKeysConfig
 from ..configuration.stock import effective_window, mechanism_config
 from ..modeling.attention import SharedIndices, Step
 from ..ops.layout import Layout, document_starts
+from ..ops.primitives import Attend
 from ..ops.quantization import is_quantized
 from ..ops.types import Memo
 from .context import Documents, ForwardContext, int8_refusal
@@ -33,6 +34,11 @@ class StockMask(Memo):
         """`rule(row, head, query, key)` is the model's own mask, by columns."""
         super().__init__()
         self.window, self.rule = window, rule
+        self.plain_steps: dict[Hashable, Attend] = {}  # by the form of a layer's arguments; see `plain_step`
+
+    def takes_plain_step(self, k: Tensor, v: Tensor) -> bool:
+        """Stands in for `prepare`, if these are all of a layer's own keys and values as its cache returned them."""
+        return False
 
     def prepare(
         self, cache_class: type[FewKeysCache], module: Any, k: Tensor, v: Tensor, documents: Documents
@@ -118,6 +124,18 @@ class CachedMask(StockMask):
         store, layout = context.cache.attention_layers[own], self.layout.to(k.device)
         keys = Keys(k, v, frame.to(k.device), None if offset is None else offset.to(k.device))
         return keys, Step(context.config, n, layout, store, context.indices, context.dense, prefill=context.prefill)
+
+    def takes_plain_step(self, k: Tensor, v: Tensor) -> bool:
+        context = self.context
+        if context.updated is None:
+            return False
+        n, keys = context.updated
+        store = context.cache.attention_layers[n]
+        if keys.keys is not k or keys.values is not v or store.window is not None:
+            return False
+        self.source, context.updated = context.updated, None
+        store.skip_selection()
+        return True
 
     def slots_before_window(self, device: torch.device) -> Tensor:
         assert self.window is not None

@@ -93,6 +93,10 @@ class StockModelMixin:
             return stock_forward(**inputs)  # an error, or a model inside the one that was called
         drop_image_marks(self.config, inputs)
         is_ready_made = getattr(mask := inputs.get("attention_mask"), "ndim", None) != 2 and mask is not None
+        is_next = is_our_cache(cache) and not is_ready_made and cache.is_next_step(tokens.shape[1], is_checked)
+        if is_next and not (dense or torch.compiler.is_compiling()) and inputs.get("labels") is None:
+            prefill = fast_prefill(cache, inputs.pop("strict_budget", True))  # the prompt has passed the other checks
+            return self._forward_on_cache(stock_forward, inputs, NO_DOCUMENTS, False, prefill, is_checked)
         if is_our_cache(cache) or (cache is None and self._takes_our_cache and not is_ready_made):
             cache = self.cache_class.for_forward(self, cache, dense or inputs.get("use_cache"))
         check_labels(inputs.get("labels"), is_strict := inputs.pop("strict_budget", True))
@@ -135,7 +139,8 @@ class StockModelMixin:
                 "In this release of transformers, this family's recurrent layers forget their state when they get "
                 "several new tokens. Pass them one at a time, or use generate() without drafts."
             )
-        context = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense, prefill)
+        is_next = cache.is_next_step(ids.shape[1], is_checked)
+        context = ForwardContext(cache, ids, inputs.get("position_ids"), documents, dense, prefill, is_next)
         cache.stock_forward = context
         try:
             output = stock_forward(**inputs)

@@ -22,6 +22,8 @@ from tests.stock.families import TOKENS, sparse_model
 @torch.no_grad()
 def test_a_product_is_rounded_only_once(dtype, n_tokens, width, monkeypatch):
     monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 2**15)
+    monkeypatch.setattr(linear, "_WIDENS", True)  # as with AVX2, where no product is left to PyTorch's 16-bit code
+    monkeypatch.setattr(linear, "_MOST_TOKENS", 128)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(width, n_tokens).T[None], torch.randn(301, width), torch.randn(301)
     for arguments in [[y.to(dtype) for y in given] for given in ((x, weight, bias), (x, weight))]:

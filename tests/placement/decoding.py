@@ -19,7 +19,6 @@ from tests.prefill.test_generate import SIZES, TOKENS, by_name, generate, mechan
 from tests.stock.families import assert_close, assert_differs, logits, tiny_model
 
 LONG = TOKENS[:, :2060]
-MOST_EXTRA = 14  # launches in a step of any depth, which record its tokens
 CACHES = pytest.mark.parametrize("cache", ["default", "static"])
 
 
@@ -39,19 +38,27 @@ def dense(output, row=0, **inputs):
 
 @pytest.fixture
 def fused(device, monkeypatch):
-    """Sends the stand-in's 16-bit tensors to PyTorch's fused attention, as CUDA's go."""
+    """Sends the stand-in's 16-bit tensors to PyTorch's fused attention and norm, as CUDA's go."""
     if device == "cuda":
         return
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attend, normalize = torch.nn.functional.scaled_dot_product_attention, torch.nn.functional.rms_norm
 
     def one_launch(q, k, v, attn_mask=None, **options):
         with torch.utils._python_dispatch._disable_current_modes():
-            mask = None if attn_mask is None else attn_mask.cpu()
+            mask = attn_mask if attn_mask is None else attn_mask.cpu()
+            mask = mask.float() if mask is not None and mask.is_floating_point() else mask
             out = attend(*(x.cpu().float() for x in (q, k, v)), mask, **options).to(q)
         return out.clone()
 
+    def one_norm(x, shape, weight=None, eps=None):
+        with torch.utils._python_dispatch._disable_current_modes():
+            out = normalize(x.cpu(), shape, None if weight is None else weight.cpu(), eps).to(x)
+        return out.clone()
+
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", one_launch)
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", one_norm)
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda x: not x.is_cpu), raising=False)
+    monkeypatch.setattr("fewkeys.ops.backends.triton_obstacle", lambda _: "the stand-in has no Triton")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
 
@@ -147,30 +154,31 @@ def test_an_int8_cache_is_read_as_its_rounded_keys_and_values(mechanism, cache, 
 
 
 @pytest.mark.usefixtures("fused")
-@pytest.mark.parametrize("length", [64, 2060])
-def test_a_dense_step_launches_little_more_than_stock(mechanism, length, device):  # noqa: F811
-    tokens = TOKENS[:, :length].to(device)
+@pytest.mark.parametrize(("length", "padding"), [(64, 0), (64, 9), (2060, 0), (2060, 9)])
+def test_a_dense_step_launches_less_than_stock(mechanism, length, padding, device):  # noqa: F811
+    tokens = TOKENS[:, :length].expand(2, -1).to(device)
+    mask = (torch.arange(length) >= torch.tensor([[0], [padding]])).long().to(device)
 
     def counts(name, depth):
         model = tiny_model("llama", name, **SIZES | {"num_hidden_layers": depth}).to(device, torch.bfloat16)
-        if name != "sdpa" and device != "cuda":
-            model.config.fewkeys = {"attention_backend": "tiled"}
-        return per_step(model, tokens, torch.ones_like(tokens))
+        return per_step(model, tokens, mask)
 
-    ours, stock = ([counts(name, depth) for depth in (2, 4)] for name in (mechanism, "sdpa"))
-    extra = [a.total() - b.total() for a, b in zip(ours, stock, strict=True)]
-    assert extra[0] == extra[1] <= MOST_EXTRA
-    assert ours[1]["wait"] <= stock[1]["wait"] + 1  # for a new document
+    ours, stock = ([counts(name, depth) for depth in (1, 3)] for name in (mechanism, "sdpa"))
+    assert 0 > ours[0].total() - stock[0].total() > ours[1].total() - stock[1].total()
+    assert ours[1]["wait"] <= stock[1]["wait"]
 
 
 @pytest.mark.usefixtures("fused")
-def test_fused_steps_in_16_bits_give_the_logits_of_stock(mechanism, device):  # noqa: F811
+@pytest.mark.parametrize("padding", [0, 9])
+def test_fused_steps_in_16_bits_give_the_logits_of_stock(mechanism, padding, device):  # noqa: F811
     ours, stock = (tiny_model("llama", name, **SIZES).to(device, torch.float16) for name in (mechanism, "sdpa"))
-    ours.config.fewkeys = {"attention_backend": "auto" if device == "cuda" else "tiled"}
-    output, actual = continued(ours)
-    theirs = logits(stock, output.sequences[:, :-1])[:, -4:].cpu()
-    error, stock_error = ((x - dense(output)).norm() for x in (actual, theirs))
-    assert error < 2 * stock_error
+    mask = (torch.arange(60) >= torch.tensor([[0], [padding]])).long()
+    output, actual = continued(ours, TOKENS[:, :120].view(2, 60), mask)
+    for row, first in enumerate([0, padding]):
+        tokens = output.sequences[row : row + 1, first:-1]
+        exact = logits(tiny_model("llama", "sdpa", **SIZES), tokens.cpu())[0, -4:]
+        error, stock_error = ((x.cpu() - exact).norm() for x in (actual[row], logits(stock, tokens)[0, -4:]))
+        assert error < 2 * stock_error
 
 
 def test_a_checkpoint_runs_its_own_copy_of_the_kernels(device, tmp_path):
