@@ -61,6 +61,11 @@ def test_readme(capsys):
     assert names["model"].config.mechanism == "mosrah"
 
 
+@pytest.mark.parametrize("mechanism", ["nsa", "memory_sparse", "growing_memory"])
+def test_a_mechanisms_page_builds_its_model(mechanism):
+    assert run_examples(f"docs/{mechanism}.md")["model"].config.mechanism == mechanism
+
+
 def test_routed_heads_on_their_own():
     names = run_examples("docs/mosrah.md")
     assert names["out"][names["active"]].abs().min() > 0
