@@ -3,7 +3,7 @@
 import torch
 
 from ..cache.base import FewKeysCache
-from ..ops.prefill import TILE
+from ..ops.tiles import TILE
 from .prompt import Prompt
 
 QUESTION = 256  # tokens: the next prompt is expected to part from this one no further back than that

@@ -16,7 +16,7 @@ from ..cache.tokens import UNKNOWN
 from ..compat import CACHE_NAME, CACHE_NAMES, drafting_options, prompt_length
 from ..configuration.base import STRICT_UP_TO
 from ..configuration.stock import mechanism_config, rope_limit
-from ..ops.prefill import TILE
+from ..ops.tiles import TILE
 from .chunking import QUESTION, between_tiles, chunk_size, keep_temporaries_mapped, snapshot_columns
 from .linear import fast_linear_layers
 from .prompt import Prompt, media_of

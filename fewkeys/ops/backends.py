@@ -27,7 +27,7 @@ class Backend(NamedTuple):
         [Tensor, Tensor, Tensor, AttentionParams, Partial, Partial], tuple[Tensor, Tensor, Tensor]
     ]
     select: Callable[[list[ScoringHeads], TopK, float], Tensor]
-    # For ops/prefill.py, which runs only on a CPU.
+    # For ops/prefill.py on a CPU. Triton's kernels for it take whole `Tiles`, so that nothing waits for the device.
     probe: Callable[[Probes, Tensor, float], tuple[Tensor, Tensor]] = probe_tiled
     attend_sampled: Callable[[Tensor, Tensor, Tensor, Tensor, float], Partial] = attend_sampled_tiled
     approximate_select: Callable[[ScoringHeads, Tensor, TopK, float], Tensor] | None = None

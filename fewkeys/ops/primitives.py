@@ -15,7 +15,9 @@ from .eager import attend_eager, select_eager
 from .layout import Layout
 from .modes import first_order_only, refuse_export, refuse_transforms
 from .quantization import dequantize, is_quantized
-from .types import AttentionParams, Blocks, Partial, Probes, ScoringHeads, Span, TopK
+from .tiled.sampled import draw_keys, probe_wanted
+from .tiles import TILE, WINDOW, Draw, ProbeSets, Tiles
+from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Keys. PyTorch's masked attention launches faster than our band kernel, but splits no row's keys over the device.
@@ -139,21 +141,34 @@ class Primitives:
     def _select_by_codes(self, scorer: ScoringHeads, codes: Tensor, topk: TopK) -> Tensor:
         return approximate_select(scorer, codes, topk, self.scale)
 
-    def probe(self, probes: Probes, k: Tensor) -> tuple[Tensor, Tensor]:
-        """The probes' squared attention probabilities over k (Hkv, N, D).
+    def probe(self, tiles: Tiles, sets: ProbeSets, squares: Tensor) -> Tensor:
+        """Adds to `squares` (Hkv, tiles, N) the mean squared probability that a tile's probes give each key before it.
 
-        Returns each set's mean for every key (J, N), and each probe's sum over its set's far keys (J, P).
+        Returns each wanted probe's sum of those squares over the far keys, (Hkv, tiles, S, P).
         """
-        with _without_autocast(k):
-            return load_backend(self.backend).probe(probes, k, self.scale)
+        if (backend := self._backend_for(tiles.k)) == "triton":
+            from .triton.probe import probe_triton
 
-    def sampled(self, q: Tensor, k: Tensor, v: Tensor, probabilities: Tensor) -> Partial:
-        """Attention of q (H, T, D) over the keys that were drawn for each equal tile of queries. It has no gradient.
+            return probe_triton(tiles, sets, squares, self.scale)
+        with _without_autocast(squares):
+            return probe_wanted(load_backend(backend).probe, tiles, sets, squares, self.scale)
 
-        `probabilities` (Hkv, tiles, n <= N) is 0 for the others. A key's weight is divided by its probability.
+    def sampled(self, tiles: Tiles, scores: Tensor, draw: Draw, out: Tensor) -> Tensor:
+        """Fills `out` (H, T, D) with each tile's attention over its window and the keys drawn by `scores`.
+
+        Returns how many were drawn. It has no gradient.
         """
-        with _without_autocast(q):
-            return load_backend(self.backend).attend_sampled(q, k, v, probabilities, self.scale)
+        if (backend := self._backend_for(tiles.k)) == "triton":
+            from .triton.sampled import attend_sampled_triton
+
+            return attend_sampled_triton(tiles, scores, draw, out, self.scale)
+        probabilities = draw_keys(scores, tiles.first, draw)
+        index = torch.arange(tiles.first, tiles.k.shape[1], device=out.device)[None]
+        with _without_autocast(out):
+            far = load_backend(backend).attend_sampled(*tiles, probabilities, self.scale)
+        near = self.band(*(x[None] for x in tiles), Span(index // TILE * TILE - WINDOW, index + 1, WINDOW + TILE))
+        out.copy_(self.merge([near, Partial(far.out[None], far.lse[None])])[0])
+        return probabilities.count_nonzero()
 
     def mix(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """The sum of (B, H, T, D) outputs, under weights broadcastable to (len(outputs), B, H, T)."""

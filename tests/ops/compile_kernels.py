@@ -11,10 +11,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from fewkeys.ops.tiles import Draw, ProbeSets, Tiles
 from fewkeys.ops.triton import launch, selection
 from fewkeys.ops.triton.attention import attend_triton, attend_triton_backward
 from fewkeys.ops.triton.mix import mix_triton
+from fewkeys.ops.triton.probe import probe_triton
 from fewkeys.ops.triton.rotary import rotate_triton
+from fewkeys.ops.triton.sampled import attend_sampled_triton
 from fewkeys.ops.triton.selection import _select_by_scores, select_triton
 from fewkeys.ops.triton.threshold_topk import threshold_topk
 from fewkeys.ops.types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
@@ -43,6 +46,9 @@ def call_every_kernel(head_size):
     threshold_topk(q, k, span, q.new_empty(1, 8, 4096, 128, dtype=torch.int32))
     rotate_triton(q, k[:, :1], k[:, :1])
     mix_triton([q, q], torch.ones(2, 1, 1, 1))
+    tiles, scores = Tiles(q[0, :, 2048:], k[0], k[0]), torch.zeros(2, 16, 4096)
+    probe_triton(tiles, ProbeSets(torch.zeros(2, 16, 4, 64, dtype=torch.long), scores[..., :4] == 0), scores, 1.0)
+    attend_sampled_triton(tiles, scores, Draw(0.02, 0), tiles.q, 1.0)
 
 
 def call_the_largest_tiles():
