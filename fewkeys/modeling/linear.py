@@ -1,7 +1,8 @@
-"""Faster 16-bit linear layers on a CPU, for the length of a call of `generate`.
+"""Faster linear layers on a CPU, for the length of a call of `generate`.
 
 A decode step mostly reads weights, which PyTorch's 16-bit products do at half the speed of memory. With AVX2 alone,
-they are also eight times slower than float32's for a prompt.
+they are also eight times slower than float32's for a prompt. Those go to MKL, which leaves AVX-512 unused on AMD's
+processors, so that oneDNN is more than twice as fast there.
 """
 
 import threading
@@ -19,6 +20,11 @@ from ..ops.custom_ops import linear
 from .norm import fused_class
 
 _WIDENS = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_PREFERS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+    and getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)  # only AMD has that
+)
 _MOST_TOKENS = 128 if _WIDENS else 8  # for our kernel
 _FEWEST_WEIGHTS = 2**16  # a smaller model would wait longer for the compiler than for its products
 _WIDENED_AT_ONCE = 2**22  # weights
@@ -45,7 +51,8 @@ def _is_plain(x: Tensor, dtype: torch.dtype) -> bool:
 def _suits(weight: Tensor) -> bool:
     is_narrow = (dtype := weight.dtype) is torch.bfloat16 or dtype is torch.float16
     is_large = weight.ndim == 2 and weight.numel() >= _FEWEST_WEIGHTS
-    return is_narrow and is_large and _is_plain(weight, dtype) and weight.is_contiguous()
+    is_faster = is_narrow or (_PREFERS_ONEDNN and dtype is torch.float32)
+    return is_faster and is_large and _is_plain(weight, dtype) and weight.is_contiguous()
 
 
 def is_faster_in_float32(x: Tensor, weight: Tensor) -> bool:
@@ -77,10 +84,14 @@ def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if _fits(x, weight, bias):
         width = x.shape[-1]
         n_tokens = x.numel() // width
-        if 0 < n_tokens <= _MOST_TOKENS and width % 32 == 0 and _has_kernel():
+        if x.dtype is torch.float32:
+            if n_tokens > _MOST_TOKENS and not torch.compiler.is_compiling():
+                return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        elif 0 < n_tokens <= _MOST_TOKENS and width % 32 == 0 and _has_kernel():
             return linear(x, weight, bias)
-        if is_faster_in_float32(x, weight):
+        elif is_faster_in_float32(x, weight):
             return _linear_in_float32(x, weight, bias)
+        x = x.contiguous()  # or PyTorch would round the product before it adds the bias
     return F.linear(x, weight, bias)
 
 

@@ -1,4 +1,4 @@
-"""The 16-bit linear layers that `generate` runs on a CPU."""
+"""The linear layers that `generate` runs on a CPU."""
 
 from functools import partial
 
@@ -31,6 +31,18 @@ def test_a_product_is_rounded_only_once(dtype, n_tokens, width, monkeypatch):
         torch.testing.assert_close(
             linear.fast_linear(*arguments).double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4
         )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("n_tokens", [0, 1, 200])
+@torch.no_grad()
+def test_float32_products_by_onednn_keep_their_precision(n_tokens, monkeypatch):
+    monkeypatch.setattr(linear, "_PREFERS_ONEDNN", True)
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(250, n_tokens, 2).permute(2, 1, 0), torch.randn(301, 250), torch.randn(301)
+    for arguments in (x, weight, bias), (x, weight):
+        exact = F.linear(*(y.double() for y in arguments))
+        torch.testing.assert_close(linear.fast_linear(*arguments).double(), exact, rtol=1e-5, atol=1e-4)
 
 
 @torch.no_grad()
