@@ -21,7 +21,9 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 
 import fewkeys
 from fewkeys.modeling.mechanisms import MECHANISMS
+from fewkeys.modeling.prefill import GPU_DENSE_BELOW
 from fewkeys.ops.layout import Layout
+from fewkeys.ops.prefill import Sampling, sampled_attention
 from fewkeys.ops.primitives import Primitives
 
 from .autotuning import quick_autotuning
@@ -187,6 +189,31 @@ def pretrained(length: int) -> None:
         prefill(f"{config.mechanism} 32/8, pretrained defaults, at {tokens} tokens", config, tokens)
 
 
+def like_granite(length: int, heads: int, kv_heads: int, size: int, device: str = "cuda") -> list[Tensor]:
+    """Random q, k and v (1, heads, T, D), of which the rule for long prompts reads as much as it does of Granite's.
+
+    Most heads spread their attention and give half of it to the first token. One in sixteen attends sharply.
+    """
+    q, k, v = (
+        torch.randn(1, length, n, size, device=device, dtype=torch.bfloat16) for n in (heads, kv_heads, kv_heads)
+    )
+    q *= torch.where(torch.arange(heads, device=device) % 16 == 0, 6, 0.5)[:, None]
+    q[..., 0], k[..., 0] = torch.arange(1, length + 1, device=device).log()[:, None] + 1.5, 0
+    k[:, 0], k[:, 0, :, 0] = 0, size**0.5
+    return [x.transpose(1, 2) for x in (q, k, v)]
+
+
+def long_prompts(length: int) -> None:
+    """How `generate` reads the prompt of a pretrained model, probes and draws included."""
+    for shape, tokens in itertools.product([(32, 8, 128), (16, 4, 64)], [length * n // 8 for n in (2, 3, 4, 8, 16)]):
+        q, k, v = like_granite(tokens, *shape)
+        layout = Layout.without_past(q.new_ones(1, tokens, dtype=torch.bool), None)
+        sampling = Sampling(as_pretrained("nsa", {}).prefill_threshold, GPU_DENSE_BELOW, [0], seed=0)
+        ours = partial(sampled_attention, Primitives("auto", q), q, k, v, layout, sampling)
+        case = "{}/{} of size {} at {} tokens, reading {:.0%}".format(*shape, tokens, ours()[1] / (tokens**2 / 2))
+        forward(case, {"ours": repeated(ours, LAYERS), **dense(*(x.transpose(1, 2) for x in (q, k, v)))}, LAYERS)
+
+
 def pretrained_budgets(length: int) -> None:
     """The cheaper settings whose quality docs/quality.md gives."""
     for name, (mechanism, fields) in BUDGETS.items():
@@ -241,7 +268,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(nsa_beside_fla, nsa, nsa_decode, memory_sparse, memory_sparse_decode),
-        *(pretrained, pretrained_budgets, pretrained_decode),
+        *(long_prompts, pretrained, pretrained_budgets, pretrained_decode),
         *(growing_memory, growing_memory_decode, nsa_by_length, mosrah, mosrah_attention),
     )
 }
