@@ -33,6 +33,7 @@ CHECKS = {
     "fitting and evaluation": f"{PYTEST} tests/placement/fitting.py",
     "commands and adapters": f"{PYTEST} tests/placement/on_device.py",
     "long prompts": f"{PYTEST} tests/prefill/test_rule.py --runtime triton -k triton",
+    "long prompts in 16 bits": f"{PYTEST} tests/prefill/test_on_gpu.py",
     "int8": f"{PYTEST} tests/cache/test_int8.py --runtime triton -k triton",
     "extreme values": f"{PYTEST} tests/ops/test_extreme_values.py --runtime triton -k triton",
     "selection": f"{PYTEST} tests/ops/test_selection.py -k 'triton and (threshold or too_wide or windowed)'",

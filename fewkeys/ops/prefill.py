@@ -42,6 +42,17 @@ class Sampling(NamedTuple):
     n_following: Sequence[int]  # by row, or for all: the open document's tokens that later forwards will read
     seed: int  # decorrelates the layers' samples
     first_head: int = 0  # under tensor parallelism, the KV heads that earlier processes hold
+    fewest_logits: int = 0  # per head: a document's tiles in one forward are read densely if that takes fewer
+
+
+class _Tiling(NamedTuple):
+    """What decides the tiles, besides the layout. Layers mostly agree on it."""
+
+    batch: int
+    dense_below: int
+    n_following: tuple[int, ...]
+    fewest_logits: int
+    at_once: int
 
 
 class _Group(NamedTuple):
@@ -68,8 +79,8 @@ def sampled_attention(
     """
     dense_below = sampling.dense_below if sampling.threshold else layout.n_slots
     at_once = _CPU_TILES if q.is_cpu else max(_GPU_SCORES // (k.shape[1] * layout.n_slots), 1)
-    settings = len(q), dense_below, tuple(sampling.n_following), at_once
-    plan = layout.once(("tiles", *settings), lambda: _plan(layout, *settings))  # only here does a GPU wait
+    tiling = _Tiling(len(q), dense_below, tuple(sampling.n_following), sampling.fewest_logits, at_once)
+    plan = layout.once(tiling, lambda: _plan(layout, tiling))  # only the first layer waits for the device
     if not plan.groups:
         return ops.window(q, k, v, layout), plan.n_read
     out = q.new_empty(q.transpose(1, 2).shape).transpose(1, 2)
@@ -94,12 +105,11 @@ def _beginning(layout: Layout, length: int) -> Layout:
     return layout.once(("beginning", length), lambda: Layout.without_past(layout.live[:, :length], None))
 
 
-def _plan(layout: Layout, batch: int, dense_below: int, n_following: Sequence[int], at_once: int) -> _Plan:
+def _plan(layout: Layout, tiling: _Tiling) -> _Plan:
     span = layout.span()
-    widths = (span.hi - span.lo).clamp(min=0).expand(batch, -1)
-    if dense_below + TILE > layout.n_slots:
+    widths = (span.hi - span.lo).clamp(min=0).expand(tiling.batch, -1)
+    if tiling.dense_below + TILE > layout.n_slots or not (groups := list(_groups(layout, tiling))):
         return _Plan([], [], widths.sum())
-    groups = list(_groups(layout, batch, dense_below, n_following, at_once))
     in_tiles = torch.zeros_like(widths, dtype=torch.bool)
     for group in groups:
         in_tiles[group.row, group.columns] = True
@@ -109,7 +119,8 @@ def _plan(layout: Layout, batch: int, dense_below: int, n_following: Sequence[in
     return _Plan(groups, dense, torch.where(in_tiles, WINDOW + layout.index % TILE + 1, widths).sum())
 
 
-def _groups(layout: Layout, batch: int, dense_below: int, n_following: Sequence[int], at_once: int) -> Iterator[_Group]:
+def _groups(layout: Layout, tiling: _Tiling) -> Iterator[_Group]:
+    batch, dense_below, n_following, fewest_logits, at_once = tiling
     live, starts, index = (x.cpu().expand(batch, -1) for x in (layout.live, layout.start, layout.index))
     for row in range(batch):
         candidates = live[row] & (index[row] >= max(dense_below, WINDOW + SINKS))
@@ -118,6 +129,8 @@ def _groups(layout: Layout, batch: int, dense_below: int, n_following: Sequence[
             first, stop = int(index[row, columns[0]]), int(index[row, columns[-1]]) + 1
             following = n_following[row % len(n_following)] if start == starts[row, -1] else 0
             stop = min(stop, stop + following - DENSE_TAIL) // TILE * TILE
+            if (stop - first) * (stop + first) // 2 < fewest_logits:
+                continue
             for tile in range(-(-first // TILE) * TILE, stop, at_once * TILE):
                 own = columns[tile - first : min(tile + at_once * TILE, stop) - first]
                 run = slice(int(own[0]), int(own[-1]) + 1)

@@ -20,8 +20,9 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 import fewkeys
+from fewkeys.configuration.base import STRICT_UP_TO
 from fewkeys.modeling.mechanisms import MECHANISMS
-from fewkeys.modeling.prefill import GPU_DENSE_BELOW
+from fewkeys.modeling.prefill import where_it_pays
 from fewkeys.ops.layout import Layout
 from fewkeys.ops.prefill import Sampling, sampled_attention
 from fewkeys.ops.primitives import Primitives
@@ -208,8 +209,9 @@ def long_prompts(length: int) -> None:
     for shape, tokens in itertools.product([(32, 8, 128), (16, 4, 64)], [length * n // 8 for n in (2, 3, 4, 8, 16)]):
         q, k, v = like_granite(tokens, *shape)
         layout = Layout.without_past(q.new_ones(1, tokens, dtype=torch.bool), None)
-        sampling = Sampling(as_pretrained("nsa", {}).prefill_threshold, GPU_DENSE_BELOW, [0], seed=0)
-        ours = partial(sampled_attention, Primitives("auto", q), q, k, v, layout, sampling)
+        sampling = Sampling(as_pretrained("nsa", {}).prefill_threshold, STRICT_UP_TO, [0], seed=0)
+        ops = Primitives("auto", q)
+        ours = partial(sampled_attention, ops, q, k, v, layout, where_it_pays(sampling, ops, q, k))
         case = "{}/{} of size {} at {} tokens, reading {:.0%}".format(*shape, tokens, ours()[1] / (tokens**2 / 2))
         forward(case, {"ours": repeated(ours, LAYERS), **dense(*(x.transpose(1, 2) for x in (q, k, v)))}, LAYERS)
 

@@ -114,6 +114,11 @@ class OverflowCheck(Launches):
             "labels_at": size("unused") - 1,
             "entries_at": size("n_entries") - 1,
             "query_ranges": offsets % 4 * size("length") // 3,
+            "ends_at": size("n_tiles") * size("S"),
+            "order_at": size("n_tiles") * size("S") - 1,
+            "queries_at": size("P") - 1,
+            "drawn_at": self.n_keys - 1,
+            "counts_at": self.n_keys,
             "bits_at": offsets % 64 == 0,
         }.get(name, 0)
         dtype = pointers.get_element_ty()

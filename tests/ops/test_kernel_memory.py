@@ -7,7 +7,9 @@ import random
 import pytest
 import torch
 
+from fewkeys.ops.prefill import _scores
 from fewkeys.ops.primitives import Primitives
+from fewkeys.ops.tiles import SINKS, TILE, Draw, Tiles
 from fewkeys.ops.types import EMPTY, Blocks, ScoringHeads, Span, TopK
 
 from .conftest import KERNEL_DEVICE
@@ -103,3 +105,25 @@ def test_selection(way, draw, dtype, monkeypatch):
     monkeypatch.setattr(selection, "_segment_length", lambda width, count, step, length: min(run, step))
     ours = picks("triton", dtype)
     assert torch.equal(ours, picks("eager", torch.float64))
+
+
+@pytest.mark.parametrize("draw", SEEDS[: len(SEEDS) // 4], indirect=True)
+def test_a_long_prompt(draw, dtype):
+    """One head attends sharply, and probes finely. Both back ends draw by the same scores, as rounding would matter."""
+    n_tiles, first, group, size = (
+        draw.randint(1, 2),
+        draw.choice([256, 384]),
+        draw.choice([2, 3]),
+        draw.choice([16, 24]),
+    )
+    torch.manual_seed(draw.getrandbits(32))
+    q, (k, v) = torch.randn(2 * group, n_tiles * TILE, size), torch.randn(2, 2, first + n_tiles * TILE, size)
+    tiles = Tiles(*(x.to(dtype) for x in (q * torch.tensor([4, *[1] * (2 * group - 1)])[:, None, None], k, v)))
+    wide, ours, theirs = Tiles(*(x.float() for x in tiles)), Primitives("triton", tiles.q), Primitives("tiled", q)
+    scores, expected = _scores(ours, tiles)[0], _scores(theirs, wide)[0]
+    is_earlier = torch.arange(k.shape[1]) < first + TILE * torch.arange(n_tiles)[:, None]
+    torch.testing.assert_close(scores * is_earlier, expected * is_earlier, rtol=1e-4, atol=1e-7)
+    out, expected = torch.empty_like(tiles.q), torch.empty_like(q)
+    n_drawn = ours.sampled(tiles, scores, Draw(0.5, 7), out)
+    assert 2 * n_tiles * SINKS < n_drawn == theirs.sampled(wide, scores, Draw(0.5, 7), expected)
+    torch.testing.assert_close(out.float(), expected, atol=32 * torch.finfo(dtype).eps, rtol=5e-5)

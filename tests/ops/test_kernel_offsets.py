@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from fewkeys.ops.prefill import _scores
+from fewkeys.ops.primitives import Primitives
+from fewkeys.ops.tiles import TILE, Draw, Tiles
 from fewkeys.ops.types import AttentionParams, Blocks, ScoringHeads, Span, TopK
 
 from .conftest import KERNEL_DEVICE
@@ -57,6 +60,9 @@ def call_every_kernel(q, k, v, patch):
     rotary.rotate_triton(q, *[vectors(rows, 1, length)] * 2)
     weights = torch.empty(2, 1, 1, 1, device="meta", requires_grad=True)
     torch.autograd.grad(mix.mix_triton([q, q], weights), weights, q)
+    if length >= 4 * TILE:
+        tiles, ops = Tiles(q[0, :, length // 2 :], k[0], v[0]), Primitives("triton", torch.empty(HEAD_SIZE), 1.0)
+        ops.sampled(tiles, _scores(ops, tiles)[0], Draw(0.02, 0), tiles.q)
 
 
 @pytest.mark.parametrize(("device", "token_major"), [(HOPPER, True), (CONSUMER, False)], ids=["hopper", "consumer"])

@@ -27,10 +27,10 @@ def problem(length, heads=4, kv_heads=2, size=16, dtype=torch.float64):
     return q, k, v
 
 
-def attend(runtime, q, k, v, layout=None, threshold=THRESHOLD, following=0):
+def attend(runtime, q, k, v, layout=None, threshold=THRESHOLD, following=0, fewest_logits=0):
     layout = layout or Layout.without_past(torch.ones(1, k.shape[2], dtype=torch.bool), None).last(q.shape[2])
     q, k, v, layout = (x.to(torch.device(runtime.device)) for x in (q, k, v, layout))
-    sampling = Sampling(threshold, FIRST, [following], SEED)
+    sampling = Sampling(threshold, FIRST, [following], SEED, 0, fewest_logits)
     return [x.cpu() for x in sampled_attention(Primitives(runtime.backend, q), q, k, v, layout, sampling)]
 
 
@@ -48,6 +48,13 @@ def test_a_low_threshold_is_dense_attention(fast):
     for threshold in 0, 1e-30:
         fast.assert_close(attend(fast, q, k, v, threshold=threshold)[0], expected)
     assert attend(fast, q, k, v, threshold=0)[1] == 690 * 691 / 2
+
+
+def test_too_few_tiles_are_read_densely(fast):
+    q, k, v = problem(690, dtype=fast.dtype)
+    n_logits = (640**2 - FIRST**2) // 2
+    assert attend(fast, q, k, v, fewest_logits=n_logits)[1] == attend(fast, q, k, v)[1] != 690 * 691 / 2
+    assert attend(fast, q, k, v, fewest_logits=n_logits + 1)[1] == 690 * 691 / 2
 
 
 def test_chunks_of_whole_tiles_change_nothing(fast):
