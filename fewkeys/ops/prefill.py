@@ -84,11 +84,11 @@ def sampled_attention(
     if not plan.groups:
         return ops.window(q, k, v, layout), plan.n_read
     out = q.new_empty(q.transpose(1, 2).shape).transpose(1, 2)
-    for columns, span in plan.dense:
-        if layout.plain and layout.fresh and columns.start == 0:  # fused attention can take these
-            out[:, :, columns] = ops.window(*(x[:, :, columns] for x in (q, k, v)), _beginning(layout, columns.stop))
+    for run, span in plan.dense:
+        if layout.plain and layout.fresh and run.start == 0:  # fused attention can take these
+            out[:, :, run] = ops.window(q[:, :, run], k[:, :, run], v[:, :, run], _beginning(layout, run.stop))
         else:
-            out[:, :, columns] = ops.band(q[:, :, columns], k, v, span).out
+            out[:, :, run] = ops.band(q[:, :, run], k, v, span).out
     n_read = plan.n_read.double()
     for row, columns, keys, first in plan.groups:
         tiles, own_out = Tiles(q[row][:, columns], k[row, :, keys], v[row, :, keys]), out[row][:, columns]

@@ -166,7 +166,8 @@ class Primitives:
         index = torch.arange(tiles.first, tiles.k.shape[1], device=out.device)[None]
         with _without_autocast(out):
             far = load_backend(backend).attend_sampled(*tiles, probabilities, self.scale)
-        near = self.band(*(x[None] for x in tiles), Span(index // TILE * TILE - WINDOW, index + 1, WINDOW + TILE))
+        window = Span(index // TILE * TILE - WINDOW, index + 1, WINDOW + TILE)
+        near = self.band(tiles.q[None], tiles.k[None], tiles.v[None], window)
         out.copy_(self.merge([near, Partial(far.out[None], far.lse[None])])[0])
         return probabilities.count_nonzero()
 
