@@ -40,8 +40,7 @@ def _check_ask(arguments: argparse.Namespace) -> None:
             raise ValueError(f"There is no file {path!r}. If that is a question, put it before --document.")
     if arguments.compare and not questions:
         raise ValueError("--compare times the first question. Add a QUESTION.")
-    if questions and not documents and "-" not in questions and _is_piped():
-        print("Standard input is not read. To ask about it, add --document -.", file=sys.stderr)
+    arguments.ignores_pipe = bool(questions) and not documents and "-" not in questions and _is_piped()
 
 
 def _is_piped() -> bool:

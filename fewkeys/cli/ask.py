@@ -40,6 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     tokens = preamble_tokens(chat.tokenizer, chat.preamble) if arguments.documents else []
 
     model = checkpoint.sparse_model()
+    if arguments.ignores_pipe:  # after the checks, whose errors are one line
+        note("Standard input is not read. To ask about it, add --document -.")
     with torch.inference_mode():  # throughout: outside it, a write would copy the cache
         reading = Reading(model, tokens, arguments.cache, arguments.dense_prompt)
         if tokens:

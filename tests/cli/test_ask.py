@@ -264,6 +264,13 @@ def test_files_and_pipes_from_windows_are_the_same(command, answer, stdin):
     assert command(ASK.replace("'w5 w6'", "-")).out == answer([5, 6])
 
 
+@pytest.mark.parametrize("is_pipe", [True, False])
+def test_a_pipe_that_is_not_read_is_pointed_out(command, stdin, is_pipe):
+    stdin(b"w7")
+    sys.stdin.seekable = lambda: not is_pipe
+    assert ("--document -" in command("ask chat w5 --max-new-tokens 1").err) == is_pipe
+
+
 def test_several_documents_are_named_as_briefly_as_tells_them_apart(command, answer):
     assert preamble([Document("./a.txt", "x\n"), Document("/b/c.txt", "y")]) == (
         "Document a.txt:\nx\n\nDocument c.txt:\ny\n\nQuestion: "
