@@ -42,6 +42,7 @@ CHECKS = {
 # These need the whole GPU, and come last.
 ALONE = {
     "large offsets": f"{PYTEST} tests/ops/test_on_gpu.py -k {LARGE}",
+    "sampled prompts": "scripts/benchmark.py --device cuda --only long_prompts",
     "cheaper budgets": "scripts/benchmark.py --device cuda --only pretrained_budgets",
 }
 NEEDS = ("pytest", "hypothesis", "triton", "accelerate", "peft", "datasets", "matplotlib")

@@ -205,14 +205,15 @@ def like_granite(length: int, heads: int, kv_heads: int, size: int, device: str 
 
 
 def long_prompts(length: int) -> None:
-    """How `generate` reads the prompt of a pretrained model, probes and draws included."""
+    """Sampling the keys of a pretrained model's prompt, probes and draws included. Sets GPU_PROMPT_BREAK_EVEN."""
     for shape, tokens in itertools.product([(32, 8, 128), (16, 4, 64)], [length * n // 8 for n in (2, 3, 4, 8, 16)]):
         q, k, v = like_granite(tokens, *shape)
         layout = Layout.without_past(q.new_ones(1, tokens, dtype=torch.bool), None)
         sampling = Sampling(as_pretrained("nsa", {}).prefill_threshold, STRICT_UP_TO, [0], seed=0)
         ops = Primitives("auto", q)
-        ours = partial(sampled_attention, ops, q, k, v, layout, where_it_pays(sampling, ops, q, k))
-        case = "{}/{} of size {} at {} tokens, reading {:.0%}".format(*shape, tokens, ours()[1] / (tokens**2 / 2))
+        ours = partial(sampled_attention, ops, q, k, v, layout, where_it_pays(sampling, ops, q, break_even=0))
+        logits, share = shape[0] * tokens**2 / 2, ours()[1] / (tokens**2 / 2)
+        case = "{}/{} of size {} at {} tokens, reading {:.0%} of {:.1e} logits".format(*shape, tokens, share, logits)
         forward(case, {"ours": repeated(ours, LAYERS), **dense(*(x.transpose(1, 2) for x in (q, k, v)))}, LAYERS)
 
 

@@ -1,11 +1,16 @@
 """`strict_budget=False`, as users meet it."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
+from fewkeys.modeling.prefill import where_it_pays
+from fewkeys.ops.prefill import Sampling
 from tests.data.words import word_tokenizer, words
 from tests.stock.families import BUDGETS, MECHANISMS, assert_close, assert_differs, logits, tiny_model
 
@@ -143,3 +148,12 @@ def test_prompt_tuning_keeps_its_virtual_tokens_on_a_long_prompt(mechanism):
         return_dict_in_generate=True,
     )
     assert_close(output.logits[0], logits(model, tokens)[:, -1])
+
+
+def test_a_gpu_samples_a_prompt_only_past_a_measured_break_even():
+    sampling, q = Sampling(0.02, 2048, [0], 0), torch.empty(1, 16, 2**17, 64, dtype=torch.bfloat16, device="meta")
+    triton, tiled = SimpleNamespace(backend="triton"), SimpleNamespace(backend="tiled")
+    assert where_it_pays(sampling, triton, q, math.inf).threshold == 0
+    assert where_it_pays(sampling, tiled, q, 0).threshold == 0
+    assert where_it_pays(sampling, triton, q.float(), 0).threshold == 0
+    assert where_it_pays(sampling, triton, q, 2**31) == sampling._replace(dense_below=8192, fewest_logits=2**27)

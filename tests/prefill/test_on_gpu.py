@@ -1,4 +1,4 @@
-"""Long prompts in 16 bits, which only a GPU reads with the tiles that were tuned."""
+"""Long prompts in 16 bits, which only a GPU reads with its large tiles."""
 
 import pytest
 import torch
@@ -34,9 +34,8 @@ def test_the_kernels_match_the_cpu_repeat_exactly_and_never_wait(shape):
 
 
 @pytest.mark.parametrize(("mechanism", "n_pads"), [("nsa", 0), ("memory_sparse", 77)])
-def test_generate_samples_a_long_prompt_and_reads_a_shorter_one_densely(mechanism, n_pads):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("other GPUs read densely")
+def test_generate_samples_a_prompt_past_the_break_even_and_reads_a_shorter_one_densely(mechanism, n_pads, monkeypatch):
+    monkeypatch.setattr("fewkeys.modeling.prefill.GPU_PROMPT_BREAK_EVEN", 2**31)
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64, "num_hidden_layers": 2}
     model = tiny_model("llama", mechanism, max_position_embeddings=2**15, **sizes).to("cuda", torch.bfloat16)
 

@@ -45,9 +45,6 @@ _HOPPER = {
     "masked band": Tile(64, 64, 4, 2),
     "narrow band": Tile(64, 32, 4, 3),
     "statistics": Tile(128, 128, 8, 2),
-    "probe statistics": Tile(128, 128, 8, 2),
-    "probe squares": Tile(64, 128, 4, 3),
-    "sampled": Tile(128, 64, 8, 3),
     "band dq": Tile(128, 64, 8, 3),
     "band dkv": Tile(32, 64, 4, 3),
     "by block": Tile(64, 64, 4, 1),
@@ -59,6 +56,10 @@ _HOPPER = {
     "threshold": Tile(128, 128, 8, 2),
     "logits": Tile(64, 64, 4, 3),
     "layer scores": Tile(64, 128, 4, 2),
+    # Not tuned yet.
+    "probe statistics": Tile(128, 128, 8, 2),
+    "probe squares": Tile(64, 128, 4, 3),
+    "sampled": Tile(128, 64, 8, 3),
 }
 
 
