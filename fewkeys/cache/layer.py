@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..configuration.base import FewKeysConfig
+from ..ops.backends import load_backend, resolve_backend
 from ..ops.key_codes import BLOCK, forget_after, no_codes
 from ..ops.layout import Layout
-from ..ops.modes import RaiseInBackward
+from ..ops.modes import RaiseInBackward, is_transformed
 from ..ops.primitives import Primitives
 from ..ops.quantization import dequantize, is_quantized, quantize
 from .storage import Bounds, Buffer, State, Store
@@ -33,6 +34,7 @@ class CacheLayer(Store):
         self.code_buffer = self.add_buffer("key_codes", BLOCK)
         self.code_buffer.is_saved = False  # the next step codes the keys again
         self.quantizes = kept and config.cache_dtype == "int8"
+        self.may_use_kernel = self.quantizes and config.backend in ("auto", "llvm")
         self.window: Window | None = None
         if window := config.dense_window(layer_idx):
             self.window = Window(self, window)
@@ -59,13 +61,13 @@ class CacheLayer(Store):
         """Stores the new keys and values (B, Hkv, T, D), in the window if there is one, and returns all to be read."""
         if self.window is None:
             return self.extend(k, v, layout)
-        return self._readable(self.window.extend(*self._stored(k, v), layout, ordered), k, v)
+        return self._readable(self.window.extend(*self._stored(k, v, layout), layout, ordered), k, v)
 
     def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
         """Like `update`, for heads that keep every key."""
         if not self.quantizes:
             return Keys(self.key_buffer.append(k, layout), self.value_buffer.append(v, layout), layout)
-        keys, values = self._stored(k, v)
+        keys, values = self._stored(k, v, layout)
         seen = Keys(self.key_buffer.append(keys, layout), self.value_buffer.append(values, layout), layout)
         return self._readable(seen, k, v)
 
@@ -81,8 +83,19 @@ class CacheLayer(Store):
     def skip_selection(self) -> None:
         """Takes the place of the mechanism's own updates, in a dense step on a growing cache."""
 
-    def _stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = quantize(torch.stack([k, v])).unbind() if self.quantizes else (k, v)
+    def _stored(self, k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        if not self.quantizes:
+            return k, v
+        is_step = (
+            self.may_use_kernel
+            and k.is_cpu
+            and k.shape[2] == 1
+            and k.shape == v.shape
+            and not torch.compiler.is_compiling()
+        )
+        if is_step and not is_transformed() and resolve_backend("auto", k, 0.0, layout.n_slots) == "llvm":
+            return load_backend("llvm").quantize_step(k, v)  # type: ignore[misc]
+        keys, values = quantize(torch.stack([k, v])).unbind()
         return keys, values
 
     def _readable(self, seen: Keys, k: Tensor, v: Tensor) -> Keys:

@@ -12,7 +12,7 @@ from fewkeys_cli.commands import LONGEST_ANSWER
 from fewkeys_cli.inputs import standard_input
 
 from ..data.tokens import check_vocabulary
-from ..evaluation.models import keys_read
+from ..evaluation.models import step_keys_read
 from ..evaluation.timing import Timing, time_generation
 from ..modeling.chunking import QUESTION
 from ..utils.loading import max_positions
@@ -138,7 +138,8 @@ def _answer_each(chat: Chat, reading: Reading, prompts: list[list[int]]) -> Timi
             _, timing, is_interrupted = chat.answer(reading, prompt)
             if is_interrupted:
                 break
-            note(_figures(timing, keys_read(reading.model.config, len(prompt)), len(prompt)))
+            n_keys = step_keys_read(reading.model.config, len(prompt), reading.model.device)
+            note(_figures(timing, n_keys, len(prompt)))
             timings.append(timing)
     except BrokenPipeError:  # it comes between two forwards, so the cache is whole
         reading.save()

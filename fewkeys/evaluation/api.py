@@ -16,7 +16,7 @@ from ..utils.loading import config_of, load_whole, tokenizer_for
 from .facts import make_probes
 from .figures import Row, row
 from .measure import Measured, measure
-from .models import check_sparse, keys_read, sparse_model, window_budget, window_model
+from .models import check_sparse, sparse_model, step_keys_read, window_budget, window_model
 from .report import Report
 
 Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -68,9 +68,11 @@ def evaluate(
 
     def row_of(name: str, its: PreTrainedConfig, own: Measured, floor: tuple[str, Measured] | None = None) -> Row:
         with cpu_by_default():
-            return row(name, {length: keys_read(its, length) for length in lengths}, own, reference, floor, questions)
+            n_keys = {length: step_keys_read(its, length, on_device) for length in lengths}
+            return row(name, n_keys, own, reference, floor, questions)
 
     dense = _loaded(source, dtype or "auto", device)
+    on_device = dense.device
     # On our kernels and cache too, so that a difference in time comes from sparsity alone.
     first, model = ("dense", sparse_model(dense, "dense", {})) if is_dense else (str(mechanism_of(config)), dense)
     reference = measure(model, first, probes, None, perplexity)

@@ -3,11 +3,13 @@
 from statistics import fmean
 from typing import Any
 
+import torch
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from ..configuration.stock import ATTENTION_LAYERS, layer_types, sliding_windows
 from ..conversion.config import converted_config
 from ..conversion.weights import with_weights
+from ..modeling.decode import is_dense_step
 from ..modeling.mechanisms import is_converted, is_training_free, mechanism_of, settings_of
 
 SINKS = 4  # without its first tokens, a pretrained model under a window falls apart (Xiao et al., arXiv 2309.17453)
@@ -41,6 +43,15 @@ def keys_read(config: PreTrainedConfig, length: int) -> float:
     if mechanism_of(config):
         return sum(settings_of(config).keys_read(n, length) for n in windows) / len(windows)
     return sum(min(own or length, length) for own in windows.values()) / len(windows)
+
+
+def step_keys_read(config: PreTrainedConfig, length: int, device: torch.device) -> float:
+    """The same for a new token of `generate`, which reads every key below the device's break-even."""
+    if not mechanism_of(config) or getattr(settings := settings_of(config), "strict_budget", True):
+        return keys_read(config, length)
+    if not is_dense_step(settings, config.get_text_config(), length, device):
+        return keys_read(config, length)
+    return fmean(settings.dense_keys_read(n, length) for n in _attention_windows(config))
 
 
 def prompt_keys_read(config: PreTrainedConfig, cache: Cache | None, length: int) -> float:

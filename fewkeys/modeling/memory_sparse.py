@@ -18,7 +18,7 @@ from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK
 from .attention import Attention, Step
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
-from .decode import read_picks, short_contexts, top_keys
+from .decode import below_break_even, read_picks, short_contexts, top_keys
 from .fast_paths import with_fast_paths
 from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .layers import Learned
@@ -127,6 +127,7 @@ def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[
     if step.approximate and config.ranks_single_keys(full_layer) and recent <= left_out:
         return read_picks(ops, q, group.keys, step, picks, left_out, recent)
     parts = [ops.blocks(q, k, v, group.span(recent), Blocks(group.from_slots(picks), 1))]
+    parts += below_break_even(ops, q, group.keys, step, recent)
     if recent:
         parts.append(ops.band(q, k, v, layout.span(min(recent, group.window or recent))))
     return parts

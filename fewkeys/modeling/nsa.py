@@ -48,6 +48,17 @@ def nsa_attention(
     # Under one softmax no key may count twice, so the other two branches end where the window begins.
     skipped = window if gates is None else 0
 
+    if step.approximate and config.ranks_single_keys(step.layer_idx):  # as many keys, but the best single ones
+        picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
+        out = ops.merge(read_picks(ops, q, keys, step, picks, window, window))
+        if (is_short := short_contexts(layout, step)) is not None:
+            return nsa_attention(q, keys, step._replace(approximate=False, prefill=None), key_map).where(is_short, out)
+        if cache.capacity is None:
+            cache.skip_selection()
+        else:  # its summaries stay in place
+            block_means(cache, cache.summary_keys, k, step.layout, q.dtype)
+        return out
+
     # A summary, the paper's compressed token, is the mean of a block. A query sees those of finished blocks.
     means = partial(block_means, cache, layout=step.layout, dtype=q.dtype)
     if config.read_summaries:
@@ -55,11 +66,6 @@ def nsa_attention(
     else:  # they serve only to select blocks
         summary_k = means(cache.summary_keys, k.detach())
 
-    if step.approximate and config.ranks_single_keys(step.layer_idx):  # as many keys, but the best single ones
-        picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
-        out, is_short = ops.merge(read_picks(ops, q, keys, step, picks, window, window)), short_contexts(layout, step)
-        strict = step._replace(approximate=False, prefill=None)
-        return out if is_short is None else nsa_attention(q, keys, strict, key_map).where(is_short, out)
     finished = layout.span(skip=skipped, unit=config.compress_block_size)
 
     def selected_attention(queries: Tensor, blocks: Tensor) -> Partial:

@@ -75,9 +75,9 @@ class AllHeads(Primitives):
         return picks.where(best > -torch.inf, -1)[..., : topk.count].int()
 
     @torch.compiler.disable
-    def _select_by_codes(self, scorer: ScoringHeads, codes: Tensor, topk: TopK) -> Tensor:
+    def _select_by_codes(self, scorer: ScoringHeads, codes: Tensor, topk: TopK, sample: Tensor) -> Tensor:
         select: Any = load_backend(self.backend).approximate_select
-        return select(scorer, codes, topk, self.scale, self.shard.gather)
+        return select(scorer, codes, topk, sample, self.scale, self.shard.gather)
 
 
 def stock_head_shard(attention: nn.Module, q: Tensor, k: Tensor, value_size: int) -> HeadShard | None:

@@ -12,7 +12,7 @@ from .tiled.attention import attend_tiled, attend_tiled_backward
 from .tiled.sampled import attend_sampled_tiled, probe_tiled
 from .tiled.selection import select_tiled
 from .triton.support import triton_obstacle
-from .types import AttentionParams, Partial, Probes, ScoringHeads, TopK
+from .types import AttentionParams, Partial, Picks, Probes, ScoringHeads, Span, TopK
 
 _KERNEL_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _KERNEL_MAX_HEAD_SIZE = 256
@@ -30,8 +30,10 @@ class Backend(NamedTuple):
     # For ops/prefill.py on a CPU. Triton's kernels for it take whole `Tiles`, so that nothing waits for the device.
     probe: Callable[[Probes, Tensor, float], tuple[Tensor, Tensor]] = probe_tiled
     attend_sampled: Callable[[Tensor, Tensor, Tensor, Tensor, float], Partial] = attend_sampled_tiled
-    approximate_select: Callable[[ScoringHeads, Tensor, TopK, float], Tensor] | None = None
+    approximate_select: Callable[[ScoringHeads, Tensor, TopK, Tensor, float], Tensor] | None = None
+    attend_picked: Callable[[Tensor, Tensor, Tensor, Span, Picks, float], Partial] | None = None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = torch.nn.functional.linear
+    quantize_step: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
 
 
@@ -41,14 +43,15 @@ def load_backend(name: str) -> Backend:
         return Backend(attend_tiled, attend_tiled_backward, select_tiled)
     if name == "llvm":
         from .cpu.approximate_selection import approximate_select_llvm
-        from .cpu.attention import attend_llvm, attend_llvm_backward, attend_sampled_llvm
+        from .cpu.attention import attend_llvm, attend_llvm_backward, attend_picked_llvm, attend_sampled_llvm
         from .cpu.linear import linear_llvm
         from .cpu.norm import rms_norm_llvm
         from .cpu.probe import probe_llvm
+        from .cpu.quantization import quantize_step_llvm
         from .cpu.selection import select_llvm
 
-        own = probe_llvm, attend_sampled_llvm, approximate_select_llvm, linear_llvm, rms_norm_llvm
-        return Backend(attend_llvm, attend_llvm_backward, select_llvm, *own)
+        own = probe_llvm, attend_sampled_llvm, approximate_select_llvm, attend_picked_llvm, linear_llvm
+        return Backend(attend_llvm, attend_llvm_backward, select_llvm, *own, quantize_step_llvm, rms_norm_llvm)
     from .triton.attention import attend_triton, attend_triton_backward
     from .triton.selection import select_triton
 

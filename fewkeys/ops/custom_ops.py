@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .backends import load_backend
-from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK, accumulation_dtype
+from .types import AttentionParams, Blocks, Partial, Picks, ScoringHeads, Span, TopK, accumulation_dtype
 
 # A checkpoint's copy of this file registers its own.
 _NAMESPACE = re.sub(r"\W", "_", __name__, flags=re.ASCII)
@@ -77,17 +77,26 @@ def _select_shapes(
 
 
 def _approximate_flat(
-    q: Tensor, k: Tensor, codes: Tensor, lo: Tensor, hi: Tensor, last: Tensor, count: int, lists: int, scale: float
+    q: Tensor, k: Tensor, codes: Tensor, bounds: list[Tensor], sample: Tensor, count: int, lists: int, scale: float
 ) -> Tensor:
     """It fills `codes`, which no compiler needs to know: they are a memo, and change no result."""
     select: Any = load_backend("llvm").approximate_select
-    return select(ScoringHeads(q, k, Span(lo, hi)), codes, TopK(Span(lo, last), count, lists), scale)
+    lo, hi, last = bounds
+    return select(ScoringHeads(q, k, Span(lo, hi)), codes, TopK(Span(lo, last), count, lists), sample, scale)
 
 
 def _approximate_shapes(
-    q: Tensor, k: Tensor, codes: Tensor, lo: Tensor, hi: Tensor, last: Tensor, count: int, lists: int, _: float
+    q: Tensor, k: Tensor, codes: Tensor, bounds: list[Tensor], sample: Tensor, count: int, lists: int, _: float
 ) -> Tensor:
-    return lo.new_empty(len(q), lists, q.shape[2], count)
+    return sample.new_empty(len(q), lists, q.shape[2], count + sample.shape[3])
+
+
+def _picked_flat(
+    q: Tensor, k: Tensor, v: Tensor, lo: Tensor, hi: Tensor, ids: Tensor, n_best: int, log_weight: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    attend: Any = load_backend("llvm").attend_picked
+    out, lse = attend(q, k, v, Span(lo, hi), Picks(ids, n_best, log_weight), scale)
+    return out.contiguous(), lse
 
 
 def _linear_flat(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -114,6 +123,7 @@ _ATTEND = _operators("attend", _attend_flat, _attend_shapes)
 _WITH_DOTS = _operators("attend_with_dots", _with_dots_flat, _with_dots_shapes)[True]
 _SELECT = _operators("select", _select_flat, _select_shapes)
 _APPROXIMATE = _operators("approximate_select", _approximate_flat, _approximate_shapes)[False]
+_PICKED = _operators("attend_picked", _picked_flat, _attend_shapes)[False]
 _LINEAR = _operators("linear", _linear_flat, _linear_shape)[False]
 
 
@@ -143,11 +153,17 @@ def select_sparse(backend: str, scorers: list[ScoringHeads], topk: TopK, scale: 
     return _SELECT[backend == "triton"](flat, *bounds, count, lists, pool, scale, backend)
 
 
-def approximate_select(scorer: ScoringHeads, codes: Tensor, topk: TopK, scale: float) -> Tensor:
+def approximate_select(scorer: ScoringHeads, codes: Tensor, topk: TopK, sample: Tensor, scale: float) -> Tensor:
     if not torch.compiler.is_compiling():
-        return load_backend("llvm").approximate_select(scorer, codes, topk, scale)  # type: ignore[misc]
-    bounds = scorer.span.lo, scorer.span.hi, topk.candidates.hi
-    return _APPROXIMATE(scorer.q, scorer.k, codes, *bounds, topk.count, topk.lists, scale)
+        return load_backend("llvm").approximate_select(scorer, codes, topk, sample, scale)  # type: ignore[misc]
+    bounds = [scorer.span.lo, scorer.span.hi, topk.candidates.hi]
+    return _APPROXIMATE(scorer.q, scorer.k, codes, bounds, sample, topk.count, topk.lists, scale)
+
+
+def attend_picked(q: Tensor, k: Tensor, v: Tensor, near: Span, picks: Picks, scale: float) -> Partial:
+    if not torch.compiler.is_compiling():
+        return load_backend("llvm").attend_picked(q, k, v, near, picks, scale)  # type: ignore[misc]
+    return Partial(*_PICKED(q, k, v, near.lo, near.hi, *picks, scale))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

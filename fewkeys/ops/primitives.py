@@ -10,14 +10,14 @@ from torch import Tensor
 
 from .autograd import attend_with_grad
 from .backends import load_backend, resolve_backend
-from .custom_ops import approximate_select, attend_sparse, attend_with_dots, select_sparse
+from .custom_ops import approximate_select, attend_picked, attend_sparse, attend_with_dots, select_sparse
 from .eager import attend_eager, select_eager
 from .layout import Layout
 from .modes import first_order_only, refuse_export, refuse_transforms
 from .quantization import dequantize, is_quantized
 from .tiled.sampled import draw_keys, probe_wanted
 from .tiles import TILE, WINDOW, Draw, ProbeSets, Tiles
-from .types import AttentionParams, Blocks, Partial, ScoringHeads, Span, TopK
+from .types import AttentionParams, Blocks, Partial, Picks, ScoringHeads, Span, TopK
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Keys. PyTorch's masked attention launches faster than our band kernel, but splits no row's keys over the device.
@@ -128,18 +128,29 @@ class Primitives:
     def reads_codes(self) -> bool:
         return self.backend == "llvm"
 
-    def approximate_select(self, scorer: ScoringHeads, codes: Tensor, topk: TopK) -> Tensor:
+    def approximate_select(self, scorer: ScoringHeads, codes: Tensor, topk: TopK, sample: Tensor) -> Tensor:
         """`select` by summed probability, for a few queries whose candidates begin where their span does.
 
+        The picks are followed by the rising `sample` (B or 1, 1, T, n), with -1 for each key that is among them.
         The CPU kernels score 4-bit keys, which they keep in `codes` (see ops/key_codes.py), or those of an int8 cache.
-        Their picks come in rising order. The other back ends score the keys themselves.
+        The other back ends score the keys themselves.
         """
-        if not (self.reads_codes and 0 < topk.count < scorer.k.shape[2]):
-            return self.select([scorer], topk)
-        return self._select_by_codes(scorer, codes, topk)
+        if self.reads_codes and 0 < topk.count < scorer.k.shape[2]:
+            return self._select_by_codes(scorer, codes, topk, sample)
+        best = self.select([scorer], topk)
+        if not sample.shape[3]:
+            return best
+        best, sample = best.sort().values, sample.expand(*best.shape[:3], -1).contiguous()
+        nearest = best.gather(3, torch.searchsorted(best, sample).clamp_(max=best.shape[3] - 1))
+        return torch.cat([best, sample.masked_fill(nearest == sample, -1)], 3)
 
-    def _select_by_codes(self, scorer: ScoringHeads, codes: Tensor, topk: TopK) -> Tensor:
-        return approximate_select(scorer, codes, topk, self.scale)
+    def _select_by_codes(self, scorer: ScoringHeads, codes: Tensor, topk: TopK, sample: Tensor) -> Tensor:
+        return approximate_select(scorer, codes, topk, sample, self.scale)
+
+    def picked(self, q: Tensor, k: Tensor, v: Tensor, near: Span, picks: Picks) -> Partial:
+        """Where `reads_codes`: one softmax over a span and the picks before it, without gradients."""
+        refuse_transforms(q, k, v)
+        return attend_picked(q, k, v, near, picks, self.scale)
 
     def probe(self, tiles: Tiles, sets: ProbeSets, squares: Tensor) -> Tensor:
         """Adds to `squares` (Hkv, tiles, N) the mean squared probability that a tile's probes give each key before it.

@@ -74,6 +74,14 @@ class Blocks(NamedTuple):
         return self.size <= n_keys and length >= 32 and length * n_listed * self.size >= 8 * n_keys
 
 
+class Picks(NamedTuple):
+    """Lists of single keys: the best ones, and then a sample that stands in for the others."""
+
+    ids: Tensor  # (B, lists, T, n) int32, negative where unused
+    n_best: int
+    log_weight: Tensor  # (B or 1, 1, T) float32: what a sampled key adds to its logit
+
+
 class Partial(NamedTuple):
     """Attention over some of the keys, with the log-sum-exp by which such parts merge exactly."""
 

@@ -7,6 +7,7 @@ sums the probabilities over each list's heads, and picks.
 import functools
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from .language import (
     maximum,
     minimum,
     reduce_lanes,
+    repeat,
     shuffle,
     when,
     where,
@@ -103,8 +105,9 @@ def _exponentials(
     """
     keys = (EightBitKeys if k.kind == "i8" else FourBitKeys)(k, head_size)
     kv_heads, group, n_chunks = k.shape[1], q.shape[1] // k.shape[1], weights.shape[3] // _CHUNK
-    query_bytes, logits = scratch("i8", height, keys.size), scratch("float", group, _CHUNK + _UNROLL)
-    query_words = Array(query_bytes.pointer, "i32", [height, None], [keys.size // 4, 1])
+    query_bytes, logits = scratch("i8", group, keys.size), scratch("float", group, _CHUNK + _UNROLL)
+    query_words = Array(query_bytes.pointer, "i32", [group, None], [keys.size // 4, 1])
+    units, offsets = scratch("float", group), scratch("float", group)
     n_tasks = q.shape[0] * kv_heads * n_chunks
     for task in tasks(n_tasks):
         rising = n_tasks - 1 - task
@@ -115,17 +118,18 @@ def _exponentials(
             for first in loop(0, length, BLOCK):
                 count, block = minimum(length - first, BLOCK), (chunk * _CHUNK + first) // BLOCK
                 keys.load(k.at(batch, kv_head), start + first, start + first + count, codes.at(batch, kv_head), block)
+                with when(first.equals(0)) if keys.has_one_range else nullcontext():
+                    for head in loop(0, group):
+                        own_q = q.at(batch, kv_head * group + head, query)
+                        units[head], offsets[head] = _quantize_query(own_q, keys, scale, query_bytes.at(head))
                 for first_head in loop(0, group, height):
                     heads = [minimum(first_head + n, group - 1) for n in range(height)]
-                    affine = [
-                        _quantize_query(q.at(batch, kv_head * group + head, query), keys, scale, query_bytes.at(n))
-                        for n, head in enumerate(heads)
-                    ]
+                    affine = [(units[head], offsets[head]) for head in heads]
                     for key in loop(0, count, LANES):
                         sums = [_ByteDots(keys.largest) for _ in heads]
                         for place, word in keys.words(key):
-                            for n, own in enumerate(sums):
-                                own.add(word, query_words.at(n).read_bits(place, 0).broadcast(LANES))
+                            for head, own in zip(heads, sums, strict=True):
+                                own.add(word, query_words.at(head).read_bits(place, 0).broadcast(LANES))
                         for head, own, (unit, offset) in zip(heads, sums, affine, strict=True):
                             dots = own.total().cast("sitofp", "float") * unit + offset
                             logits.at(head).write(first + key, keys.scaled(key, dots))
@@ -151,10 +155,13 @@ def _exponentiate(logits: Array, length: Value, target: Array) -> tuple[Value, V
     return highest, reduce_lanes(operator.add, total.value)
 
 
-def _pick(picks: Array, weights: Array, statistics: Array, lo: Array, hi: Array, last: Array, n_keys: Value) -> None:
-    """Fills `picks` (B, lists, T, count) from the keys between `lo` and `last`."""
-    (n_rows, n_lists, n_queries, count), room = picks.shape, weights.shape[3]
-    group, row_topk, scores = weights.shape[2] // n_lists, RowTopK(room, picks.shape[3]), scratch("float", room + LANES)
+def _pick(
+    picks: Array, weights: Array, statistics: Array, lo: Array, hi: Array, last: Array, sample: Array, n_keys: Value
+) -> None:
+    """Fills `picks` (B, lists, T, count + n) from the keys between `lo` and `last`, and then from `sample`."""
+    (n_rows, n_lists, n_queries), room = picks.shape[:3], weights.shape[3]
+    count = picks.shape[3] - sample.shape[3]
+    group, row_topk, scores = weights.shape[2] // n_lists, RowTopK(room, count), scratch("float", room + LANES)
     factors = scratch("float", group, statistics.shape[4])
     for task in tasks(n_rows * n_lists * n_queries):
         batch, own, query = task // n_queries // n_lists, task // n_queries % n_lists, task % n_queries
@@ -173,8 +180,19 @@ def _pick(picks: Array, weights: Array, statistics: Array, lo: Array, hi: Array,
                 scores.write(first + n * LANES, total.value)
         target = picks.at(batch, own, query)
         row_topk.write(scores, constant(0), n_candidates, target)
-        for place in loop(0, minimum(count, n_candidates)):
+        for place in loop(0, n_picked := minimum(count, n_candidates)):
             target[place] += start
+        _add_sample(target, n_picked, count, sample.at(batch, 0, query))
+
+
+def _add_sample(picks: Array, n_picked: Value, first: Value, sample: Array) -> None:
+    """Writes it from `first` on, with -1 for what has been picked. Both rise."""
+    place = Variable(0)
+    for n in loop(0, sample.shape[0]):
+        key = sample[n]
+        with repeat(lambda key=key: (place.value < n_picked) & (picks[place.value] < key)):  # type: ignore[misc]
+            place.value += 1
+        picks[first + n] = where((place.value < n_picked) & picks[place.value].equals(key), -1, key)
 
 
 def _normalizers(statistics: Array, n_chunks: Value, factors: Array) -> None:
@@ -196,19 +214,24 @@ def _normalizers(statistics: Array, n_chunks: Value, factors: Array) -> None:
 
 
 def approximate_select_llvm(
-    scorer: ScoringHeads, codes: Tensor, topk: TopK, scale: float, gather: Callable[[Tensor, int], Tensor] | None = None
+    scorer: ScoringHeads,
+    codes: Tensor,
+    topk: TopK,
+    sample: Tensor,
+    scale: float,
+    gather: Callable[[Tensor, int], Tensor] | None = None,
 ) -> Tensor:
     """Under tensor parallelism, `gather` adds the other processes' heads along a dimension."""
     q, k, (batch, heads, length, size) = dense(scorer.q), dense(scorer.k), scorer.q.shape
-    picks = q.new_empty(batch, topk.lists or heads, length, topk.count, dtype=torch.int32)
+    picks = q.new_empty(batch, topk.lists or heads, length, topk.count + sample.shape[3], dtype=torch.int32)
     n_chunks, at_once = round_up(k.shape[2], _CHUNK) // _CHUNK, min(length, _QUERIES)
     weights = q.new_empty(batch, at_once, heads, n_chunks * _CHUNK, dtype=torch.bfloat16)
     statistics = q.new_empty(batch, at_once, heads, 2, round_up(n_chunks, LANES), dtype=torch.float32)
     constants = {"head_size": size, "height": min(heads // k.shape[1], _HEADS)}
-    whole = q, picks, scorer.span.lo, scorer.span.hi, topk.candidates.hi
+    whole = q, picks, scorer.span.lo, scorer.span.hi, topk.candidates.hi, sample
     parts = [whole] if length == at_once else zip(*(x.split(at_once, min(x.ndim - 1, 2)) for x in whole), strict=True)
-    for own_q, own_picks, lo, hi, last in parts:
+    for own_q, own_picks, lo, hi, last, own_sample in parts:
         launch(_exponentials, weights, statistics, own_q, k, codes, lo, hi, scale * LOG2_E, **constants)
         by_head = (x if gather is None else gather(x, 2) for x in (weights, statistics))
-        launch(_pick, own_picks, *by_head, lo, hi, last, k.shape[2])
+        launch(_pick, own_picks, *by_head, lo, hi, last, own_sample, k.shape[2])
     return picks

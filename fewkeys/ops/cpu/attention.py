@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..types import EMPTY, AttentionParams, Partial, Span
+from ..types import EMPTY, AttentionParams, Partial, Picks, Span
 from .language import Value, call, loop, maximum, minimum, reduce_lanes, when, where
 from .launch import LANES, dense, launch, tasks
 from .memory import Array, scratch
-from .tile_iterator import Bounds, ByKeyTile, ByQuery, BySample, QueryTile, TileIterator
+from .tile_iterator import Bounds, ByKeyTile, ByPick, ByQuery, BySample, QueryTile, TileIterator
 from .tile_math import KEY_TILE, LOG2_E, PANEL, Operands, add_to, exp2, floats, lane_sums, multiply, round_up, write_to
 
 _ROW_BATCH = 24  # rows whose scores are held at once
@@ -135,12 +135,12 @@ class _InPlace(_KernelState):
 
     def add_values(self, first: Value, count: Value) -> None:
         size = self.operands.size
-        n_passes = -(-size // PANEL)
+        n_passes, is_int8 = -(-size // PANEL), self.v.kind == "i8"
 
         def value(key: Value, column: int) -> Value:
             if column % PANEL == 0:  # the next tile's values, spread evenly over the passes
                 row, piece = (key + column // PANEL * KEY_TILE) // n_passes, key % n_passes * PANEL
-                self.values.at(self.iterator.upcoming(row), piece).prefetch(min(PANEL, size))
+                self.values.at(self.iterator.upcoming(row), piece).prefetch(min(PANEL, size) + 2 * is_int8)
             return self.operands.floats(self.values.at(self.iterator.keys[key]), column)
 
         def weights(here: list[Value], key: Value) -> list[Value]:
@@ -290,9 +290,14 @@ def _launch(
     iterator = ByKeyTile if skips or size >= _GATHER_BELOW else ByQuery
     shared = params.span.lo, params.span.hi, ids, size, skips, group, tile, float(params.scale)
     constants: dict[str, Any] = {"head_size": head_size, "iterator": iterator}
-    if kernel is _forward and (length == 1 or longest_tile == 1 or iterator is ByQuery) and group <= 8:
-        constants["in_place"] = -(-group // -(-group // 4))
+    if kernel is _forward and (length == 1 or longest_tile == 1 or iterator is ByQuery):
+        constants["in_place"] = _in_place_height(group)
     launch(kernel, *own, dense(q), dense(k), dense(v), *shared, **constants)
+
+
+def _in_place_height(group: int) -> int:
+    """Equal passes of at most four heads, or 0 where packing the keys pays."""
+    return -(-group // -(-group // 4)) if group <= 8 else 0
 
 
 def _like_queries(q: Tensor) -> Tensor:
@@ -331,6 +336,14 @@ def attend_llvm(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Par
     result = Partial(_like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32))
     _launch(_forward, [*result], q, k, v, params)
     return result
+
+
+def attend_picked_llvm(q: Tensor, k: Tensor, v: Tensor, near: Span, picks: Picks, scale: float) -> Partial:
+    out, lse = _like_queries(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+    group = q.shape[1] // max(k.shape[1], picks.ids.shape[1])
+    arguments = out, lse, dense(q), dense(k), dense(v), near.lo, near.hi, *picks, group, 1, float(scale)
+    launch(_forward, *arguments, head_size=q.shape[3], iterator=ByPick, in_place=_in_place_height(group))
+    return Partial(out, lse)
 
 
 def attend_sampled_llvm(q: Tensor, k: Tensor, v: Tensor, probabilities: Tensor, scale: float) -> Partial:

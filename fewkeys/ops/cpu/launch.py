@@ -4,7 +4,7 @@ import array
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -61,8 +61,18 @@ def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None,
         else:
             words.append(struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x or 0)
             signature.append(type(x))
+    return _run(_compile(kernel, tuple(signature), **constants)[1], words)
+
+
+@functools.cache
+def launcher(kernel: Callable[..., None], n_integers: int, *constants: Any) -> Callable[..., int]:
+    """A quicker `launch`, for a kernel that a step calls hundreds of times. It takes integers, after its constants."""
+    _, address = _compile(functools.partial(kernel, *constants), (int,) * n_integers)
+    return lambda *integers: _run(address, (0, 0, 0, *integers))
+
+
+def _run(address: int, words: Sequence[int]) -> int:
     block = array.array("q", words)
-    _, address = _compile(kernel, tuple(signature), **constants)
     _parallel(address, block.buffer_info()[0], torch.get_num_threads(), 0)
     if block[OUT_OF_MEMORY]:
         raise MemoryError("An attention kernel could not allocate its scratch space.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .language import Value, Variable, loop, minimum, reduce_lanes
-from .launch import AVX512, HAS_BFLOAT_DOT, LANES, dense, launch, tasks
+from .launch import AVX512, HAS_BFLOAT_DOT, LANES, dense, launch, launcher, tasks
 from .memory import BFLOAT, KINDS, Array, scratch
 from .tile_math import add_product, floats, multiply, round_up
 
@@ -16,7 +16,7 @@ _TOKENS = 8 if AVX512 else 4  # per pass over a few rows of the weights, which s
 _TASK = 2**20  # weights; memory is fastest when each thread reads one long stretch of it
 
 
-def _linear(*numbers: Value, dtype: torch.dtype, has_bias: bool, n_tokens: int) -> None:
+def _linear(dtype: torch.dtype, has_bias: bool, n_tokens: int, *numbers: Value) -> None:
     """out (M, N) = x (M, K) weight (N, K)^T + bias, `n_tokens` at a time. K is a multiple of 32.
 
     It takes the addresses of dense tensors, since a step calls it hundreds of times and describing them adds up.
@@ -68,7 +68,7 @@ def linear_llvm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     addresses = out.data_ptr(), x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
     per_task = min(-(-n_rows // torch.get_num_threads()), _TASK // width + 1)
     n_tokens = min(1 << (m - 1).bit_length(), _TOKENS)
-    launch(_linear, *addresses, m, n_rows, width, per_task, dtype=x.dtype, has_bias=bias is not None, n_tokens=n_tokens)
+    launcher(_linear, 8, x.dtype, bias is not None, n_tokens)(*addresses, m, n_rows, width, per_task)
     return out
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from .language import Value, Variable, call, constant, loop, reduce_lanes
-from .launch import LANES, launch, tasks
+from .launch import LANES, launcher, tasks
 from .memory import KINDS, Array
 from .tile_math import floats
 
 
-def _rms_norm(*numbers: Value, dtype: torch.dtype) -> None:
+def _rms_norm(dtype: torch.dtype, eps: float, *numbers: Value) -> None:
     """Takes addresses, as the linear kernel does. The width is a multiple of LANES."""
-    *addresses, n_tokens, width, eps = numbers
+    *addresses, n_tokens, width = numbers
     outs, xs, weights = (
         Array(x.cast("inttoptr", "ptr"), KINDS[dtype], [n_tokens, width], [width, 1]) for x in addresses
     )
@@ -33,5 +33,5 @@ def rms_norm_llvm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x, weight, width = x.contiguous(), weight.contiguous(), x.shape[-1]
     out = torch.empty_like(x)
     addresses = out.data_ptr(), x.data_ptr(), weight.data_ptr()
-    launch(_rms_norm, *addresses, x.numel() // width, width, float(eps), dtype=x.dtype)
+    launcher(_rms_norm, 5, x.dtype, eps)(*addresses, x.numel() // width, width)
     return out

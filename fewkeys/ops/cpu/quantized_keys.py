@@ -6,7 +6,7 @@ Channel c of key n is about (center[c] + step[c] * (byte - middle)) * factor[n].
 from collections.abc import Iterator
 
 from ..key_codes import BLOCK, HEADER, padded_size
-from .language import Value, Variable, loop, maximum, minimum, when, where
+from .language import Value, Variable, constant, emit, loop, maximum, minimum, when, where
 from .launch import LANES
 from .memory import BFLOAT, Array, scratch
 from .tile_math import Operands, floats, round_up, transposed
@@ -17,7 +17,7 @@ _NIBBLES = 0x0F0F0F0F
 class FourBitKeys:
     """From the copy that ops/key_codes.py describes. A byte holds channel c below, and c + size / 2 above."""
 
-    middle, largest = 7.5, 15
+    middle, largest, has_one_range = 7.5, 15, False
 
     def __init__(self, k: Array, head_size: int) -> None:
         self.operands, self.size = Operands(head_size, k), padded_size(head_size)
@@ -83,23 +83,23 @@ class FourBitKeys:
 class EightBitKeys:
     """From the keys of an int8 cache, which need no copy."""
 
-    middle, largest = 128, 255
+    middle, largest, has_one_range = 128, 255, True  # for all blocks
 
     def __init__(self, k: Array, head_size: int) -> None:
         self.operands, self.size = Operands(head_size, k), round_up(head_size, 4 * LANES)
-        self.factors = scratch("float", BLOCK)
 
     def load(self, k: Array, first: Value, stop: Value, codes: Array, block: Value) -> None:
         self.k, self.first, self.last = k, first, stop - 1
-        for n in loop(0, stop - first):
-            self.factors[n] = self.operands.scale_of(k.at(first + n))
 
     def center_and_step(self, column: int) -> tuple[Value, Value]:
         return floats(0), floats(1)
 
     def words(self, key: Value) -> Iterator[tuple[int, Value]]:
-        self.k.at(self.first + key + BLOCK).prefetch(LANES * (self.operands.size + 2))
+        self.k.at(self.first + key + 2 * BLOCK).prefetch(LANES * (self.operands.size + 2))
         rows = [self.k.at(minimum(self.first + key + n, self.last)) for n in range(LANES)]
+        self.scales = constant(0, "float", LANES)
+        for n, row in enumerate(rows):
+            self.scales = emit("float", LANES, f"insertelement {self.scales}, {self.operands.scale_of(row)}, i32 {n}")
         for column in range(0, self.operands.size, 4 * LANES):
             square = [row.read_bits(column, 4 * LANES, self.operands.size - column) for row in rows]
             for n, word in enumerate(transposed([x.bits_as("i32", LANES) for x in square]), column // 4):
@@ -107,4 +107,4 @@ class EightBitKeys:
                     yield n, word ^ (0x80808080 - 2**32)
 
     def scaled(self, key: Value, dots: Value) -> Value:
-        return dots * self.factors.read(key, LANES)
+        return dots * self.scales

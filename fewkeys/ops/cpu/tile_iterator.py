@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .language import Value, Variable, call, constant, loop, maximum, minimum, when, where
 from .launch import LANES
 from .memory import Array, scratch
-from .tile_math import HEIGHT, KEY_TILE, round_up
+from .tile_math import HEIGHT, KEY_TILE, LOG2_E, round_up
 
 
 class QueryTile(NamedTuple):
@@ -171,6 +171,48 @@ class ByQuery(TileIterator):
                 self.first = first
                 self._add_query(tile, query, _bits_below(found.value - first))
                 yield from self._yield_tile()
+
+
+class ByPick(TileIterator):
+    """Gathers one query's `Picks` that lie before its span, and then takes the span. The sample comes first."""
+
+    height = HEIGHT // 2
+
+    def __init__(self, span: Bounds, ids: Array, n_best: Value, log_weight: Any, length: Value, group: Value) -> None:
+        super().__init__(span, ids, n_best, constant(0), length, group)
+        self.n_best, self.log_weight = n_best, log_weight
+        self.gathered, self.bias = scratch("i64", ids.shape[3] + 1), scratch("float", KEY_TILE)
+        self.following = scratch("i64", KEY_TILE)
+
+    def upcoming(self, n: Value) -> Value:
+        return self.following[n]
+
+    def key_tiles(self, tile: QueryTile, heads: Value) -> Iterator[None]:
+        ids, found = tile.shared(self.ids, heads).at(tile.first), Variable(0)
+        lo, hi = self.span.of(tile, constant(0))
+
+        def gather(first: Any, stop: Value) -> Value:
+            for n in loop(first, stop):
+                self.gathered[found.value] = key = ids[n]
+                found.value += ((key >= 0) & (key < lo)).count()
+            return found.value
+
+        n_sampled, n_picked = gather(self.n_best, ids.shape[0]), gather(0, self.n_best)
+        total, bias = n_picked + hi - lo, self.log_weight.at(tile.batch, 0)[tile.first] * LOG2_E
+
+        def key_at(place: Value) -> Value:
+            place = minimum(place, total - 1)
+            return where(place < n_picked, self.gathered[minimum(place, n_picked)], lo + place - n_picked)
+
+        for first in loop(0, total, KEY_TILE):
+            for n in loop(0, KEY_TILE):
+                self.keys[n], self.following[n] = key_at(first + n), key_at(first + KEY_TILE + n)
+                self.bias[n] = where(first + n < total, where(first + n < n_sampled, bias, 0), -float("inf"))
+            self._add_query(tile, constant(0), constant(-1))
+            yield from self._yield_tile()
+
+    def mask_or_bias(self, n: Value, column: int, logits: Value) -> Value:
+        return logits + self.bias.read(column, LANES)
 
 
 class BySample(TileIterator):
