@@ -48,10 +48,13 @@ def nsa_attention(
     # Under one softmax no key may count twice, so the other two branches end where the window begins.
     skipped = window if gates is None else 0
 
-    if step.approximate and config.ranks_single_keys(step.layer_idx):  # as many keys, but the best single ones
-        picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
-        out = ops.merge(read_picks(ops, q, keys, step, picks, window, window))
-        if (is_short := short_contexts(layout, step)) is not None:
+    if step.prefill is not None and config.ranks_single_keys(step.layer_idx):  # neither fast path reads a summary
+        if step.dense:
+            out = prompt_attention(q, keys, step)
+        else:  # as many keys, but the best single ones
+            picks = top_keys(ops, q, keys, step, window, topk * block_size, lists=k.shape[1])
+            out = ops.merge(read_picks(ops, q, keys, step, picks, window, window))
+        if step.approximate and (is_short := short_contexts(layout, step)) is not None:
             return nsa_attention(q, keys, step._replace(approximate=False, prefill=None), key_map).where(is_short, out)
         if cache.capacity is None:
             cache.skip_selection()
