@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import logging
 
 from ..conversion import convert
-from ..data.files import read_texts
+from ..data.kinds import read_kinds
 from ..integrations.hub.output import Output
 from ..modeling.mechanisms import is_training_free
 from ..utils.adapters import is_adapter
@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     options: dict[str, Any] = {name: value for name in _FITTING if (value := getattr(arguments, name)) is not None}
     if arguments.data:
         with explain_full_cache():
-            texts = read_texts(arguments.data, arguments.column, arguments.split)
-        options |= {"data": texts, "tokenizer": tokenizer, "device": checkpoint.device}
+            kinds = read_kinds(arguments.data, arguments.column, arguments.split)
+        options |= {"data": kinds, "tokenizer": tokenizer, "device": checkpoint.device}
     output.check_repository()
 
     logging.get_logger("transformers").addFilter(_is_no_report)

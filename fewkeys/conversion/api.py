@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
-from ..data.passages import passages
 from ..data.tokens import check_vocabulary
 from ..integrations.hub.card import source_metadata
 from ..modeling.mechanisms import is_converted, is_training_free, mechanism_of, model_class_of, settings_of
@@ -15,7 +14,7 @@ from ..utils.adapters import has_adapter, is_adapter
 from ..utils.devices import checked_device, cpu_by_default, is_slow
 from ..utils.loading import cast_weights, config_of, load_whole, max_positions, tokenizer_for
 from .config import converted_config, dense_config
-from .fitting import FEWEST_PASSAGES, RECIPES, fit, n_held_out
+from .fitting import RECIPES, fit, hold_out, passages_by_kind
 from .growing_memory import count_sharing_layers
 from .job import Job, Recipe
 from .weights import with_weights
@@ -45,8 +44,8 @@ def convert(
     Further keywords are config fields. `dtype`, `device` and `tokenizer` default to the source's.
 
     With `data`, the model is fitted on passages of `length` tokens, with `steps` steps of distillation, and gets a
-    `conversion_report`, which prints as one line. `cache_saving` is the share of KV-sharing layers
-    under growing_memory, 0.25 by default.
+    `conversion_report` on perplexity and retrieval. A dict of data by name gives several kinds of text, and a report on
+    each. `cache_saving` is the share of KV-sharing layers under growing_memory, 0.25 by default.
     """
     if is_adapter(source) and is_converted(own := config_of(source)):
         if mechanism != mechanism_of(own) or fields or any(x is not None for x in (data, length, steps, cache_saving)):
@@ -66,9 +65,9 @@ def convert(
         shares = mechanism == "growing_memory"
         n_sharing = count_sharing_layers(config, cache_saving, "kv_share_group" in fields) if shares else 0
         length = _fitting_length(config, recipe, length)
-        count = max(n_held_out(length) + recipe.n_passages(length, steps), FEWEST_PASSAGES)
-        tokens = passages(data, tokenizer_for(tokenizer, source_config.name_or_path), length, count, FEWEST_PASSAGES)
-        check_vocabulary(int(tokens.max()), config)
+        tokenizer = tokenizer_for(tokenizer, source_config.name_or_path)
+        kinds = passages_by_kind(data, tokenizer, length, recipe.n_passages(length, steps))
+        check_vocabulary(max(int(tokens.max()) for tokens in kinds.values()), config)
 
     wanted = None if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."))
     loaded = load_whole(source, dtype=wanted or "auto") if given is None else given
@@ -92,9 +91,10 @@ def convert(
             return filled(config, loaded, copy_weights=given is not None)
         torch.default_generator.manual_seed(0)
         teacher = filled(dense_config(source_config, config, fields), loaded, copy_weights=False).requires_grad_(False)
-        assert steps is not None
+        assert steps is not None and tokenizer is not None
+        kept, held_out = hold_out(kinds, tokenizer)
         with torch.autocast(teacher.device.type, enabled=False):
-            return fit(recipe, Job(teacher, build, tokens.cpu(), steps, n_sharing), wanted)
+            return fit(recipe, Job(teacher, build, kept, steps, n_sharing), held_out, wanted)
 
 
 def _merged(adapter: Any, dtype: torch.dtype | str | None, device: torch.device | str | None) -> PreTrainedModel:

@@ -1,17 +1,21 @@
 """The path that every conversion with data takes: passages, a held-out share, the mechanism's recipe, a report."""
 
-import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from ..data.passages import spread
+from ..data.facts import answered_probes
+from ..data.kinds import as_kinds
+from ..data.passages import passages, spread
 from ..utils.loading import cast_weights
 from . import calibration, growing_memory, mosrah
 from .job import Job, Recipe
-from .report import ConversionReport, PoorFitError, held_out_perplexity
+from .report import HeldOut, PoorFitError, make_report, score
 
 RECIPES: dict[str, Recipe] = {
     "nsa": calibration.RECIPE,
@@ -19,33 +23,52 @@ RECIPES: dict[str, Recipe] = {
     "growing_memory": growing_memory.RECIPE,
     "mosrah": mosrah.RECIPE,
 }
-FEWEST_PASSAGES = 4
-_HELD_OUT_TOKENS = 8192
+_FEWEST_PASSAGES, _FEWEST_OF_A_KIND = 4, 2
+_HELD_OUT_TOKENS, _N_CODES = 8192, 48  # for each kind of text
 _WORST = 2.0  # times the source's perplexity
 
 
-def n_held_out(length: int) -> int:
+def _n_held_out(length: int) -> int:
     return min(-(-_HELD_OUT_TOKENS // length), 8)
 
 
-def split(passages: Tensor) -> tuple[Tensor, Tensor]:
-    """Those to fit on, shuffled, and at most a quarter to hold out, spread evenly."""
-    count = min(n_held_out(passages.shape[1]), len(passages) // 4)
+def passages_by_kind(data: Any, tokenizer: PreTrainedTokenizerBase, length: int, n_fitted: int) -> dict[str, Tensor]:
+    """Each kind of text gives an equal share of those to fit on, as far as it has them, and its own to hold out."""
+    kinds, found = as_kinds(data), {}
+    count = max(_n_held_out(length) + -(-n_fitted // len(kinds)), _FEWEST_PASSAGES)
+    if len(kinds) == 1:
+        return {kind: passages(texts, tokenizer, length, count, _FEWEST_PASSAGES) for kind, texts in kinds.items()}
+    for kind, texts in kinds.items():
+        try:
+            found[kind] = passages(texts, tokenizer, length, count, _FEWEST_OF_A_KIND)
+        except ValueError as error:
+            raise ValueError(f"{kind}: {error}") from error
+    return found
+
+
+def _split(passages: Tensor) -> tuple[Tensor, Tensor]:
+    """Those to fit on, shuffled, and one to a quarter of them to hold out, spread evenly."""
+    count = min(_n_held_out(passages.shape[1]), max(len(passages) // 4, 1))
     held = torch.zeros(len(passages), dtype=torch.bool)
     held[spread(count, len(passages))] = True
     return passages[~held][torch.randperm(len(passages) - count)], passages[held]
 
 
-def fit(recipe: Recipe, job: Job, dtype: torch.dtype) -> PreTrainedModel:
-    """`job` has all the passages. The result has `dtype`, which may be narrower than the one worked in."""
-    kept, held_out = split(job.passages)
-    job = dataclasses.replace(job, passages=kept)
+def hold_out(kinds: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerBase) -> tuple[Tensor, dict[str, HeldOut]]:
+    """The passages to fit on, in which the kinds take turns since a recipe may use only the first few, and the rest."""
+    parts = {kind: _split(passages.cpu()) for kind, passages in kinds.items()}
+    turns = itertools.zip_longest(*(kept for kept, _ in parts.values()))
+    kept = torch.stack([passage for turn in turns for passage in turn if passage is not None])
+    return kept, {kind: HeldOut(held, answered_probes(held, tokenizer, _N_CODES)) for kind, (_, held) in parts.items()}
+
+
+def fit(recipe: Recipe, job: Job, held_out: Mapping[str, HeldOut], dtype: torch.dtype) -> PreTrainedModel:
+    """The result has `dtype`, which may be narrower than the one worked in."""
     model = recipe.start(job).requires_grad_(False)
-    source, before = held_out_perplexity(job.teacher, held_out), held_out_perplexity(model, held_out)
+    scores = [score(job.teacher, held_out), score(model, held_out, with_answers=False)]
     model = cast_weights(recipe.improve(model, job), dtype).requires_grad_(True)
-    after, (n_passages, length) = held_out_perplexity(model, held_out), held_out.shape
-    model.conversion_report = report = ConversionReport(source, before, after, n_passages, length, " ".join(job.notes))
-    if not report.after <= _WORST * report.source:
+    model.conversion_report = report = make_report(held_out, [*scores, score(model, held_out)], " ".join(job.notes))
+    if not all(part.after <= _WORST * part.source for part in (report, *report.kinds.values())):
         raise PoorFitError(model)
     logging.get_logger("transformers").warning(report)  # the only level that shows by default
     return model

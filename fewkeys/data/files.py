@@ -31,11 +31,13 @@ def read_texts(
     return dataset[TEXT]
 
 
-def read_dataset(sources: Sequence[Source], column: ColumnChoice = None, split: str | None = None) -> "Dataset":
+def read_dataset(
+    sources: Sequence[Source], column: ColumnChoice = None, split: str | None = None, may_be_empty: bool = False
+) -> "Dataset":
     """The same as a dataset with one column, "text". A column that no source has is the caller's to check."""
     names = [os.path.expanduser(x) for x in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     kinds, columns = [_kind(name) for name in names], as_columns(column)
-    if split and not any(map(_has_splits, names)):
+    if split and not any(map(has_splits, names)):
         raise ValueError(
             f"--split {split} chooses a part of a Hub dataset or of a saved DatasetDict, and the data has neither. "
             "Name only the files that you want."
@@ -56,12 +58,12 @@ def read_dataset(sources: Sequence[Source], column: ColumnChoice = None, split: 
             for name, kind in zip(names, kinds, strict=True)
         ]
         dataset = text_dataset(chain.from_iterable(parts))
-    if not len(dataset):
+    if not len(dataset) and not may_be_empty:
         raise ValueError(f"There is no text in {_brief(', '.join(names)) or 'an empty list of sources'}.")
     return dataset
 
 
-def _has_splits(name: str) -> bool:
+def has_splits(name: str) -> bool:
     return _kind(name) == "hub" or Path(name, "dataset_dict.json").is_file()
 
 

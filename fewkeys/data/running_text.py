@@ -34,24 +34,25 @@ class RunningText:
         return "".join(parts)
 
 
-def _is_from_datasets(data: object, name: str) -> bool:
+def is_from_datasets(data: object, *names: str) -> bool:
     """Told by name, so that plain texts need no `datasets`."""
-    return any(cls.__name__ == name and cls.__module__.startswith("datasets.") for cls in type(data).__mro__)
+    return any(cls.__name__ in names and cls.__module__.startswith("datasets.") for cls in type(data).__mro__)
 
 
-def _is_path(item: object) -> bool:
+def are_paths(data: object) -> bool:
     """The names from `glob.glob` are strings, and must not be taken for the texts themselves."""
-    return isinstance(item, os.PathLike) or (isinstance(item, str) and os.path.exists(item))
+    items = data if isinstance(data, list | tuple) else ()
+    return bool(items) and all(isinstance(x, os.PathLike) or (isinstance(x, str) and os.path.exists(x)) for x in items)
 
 
 def _texts(data: Any, enough: int) -> Any:
     """A list of texts, or a dataset whose one column holds them."""
     if isinstance(data, str | os.PathLike):
         return read_dataset([data])
-    if isinstance(data, list | tuple) and data and all(map(_is_path, data)):
+    if are_paths(data):
         return read_dataset(data)
-    dataset, column = (data.source, data.column_name) if _is_from_datasets(data, "Column") else (data, None)
-    if _is_from_datasets(dataset, "Dataset"):
+    dataset, column = (data.source, data.column_name) if is_from_datasets(data, "Column") else (data, None)
+    if is_from_datasets(dataset, "Dataset"):
         from .published import only_text
 
         return only_text(dataset, column, "The dataset")

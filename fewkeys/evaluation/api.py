@@ -9,11 +9,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration.base import is_count
+from ..data.facts import make_probes
 from ..data.tokens import check_vocabulary
 from ..modeling.mechanisms import MECHANISMS, is_converted, mechanism_of, saved_mechanism
 from ..utils.devices import checked_device, cpu_by_default
 from ..utils.loading import config_of, load_whole, tokenizer_for
-from .facts import make_probes
 from .figures import Row, row
 from .measure import Measured, measure
 from .models import check_sparse, sparse_model, step_keys_read, window_budget, window_model

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..data.facts import DEEPEST, Question
+from ..data.tasks import TASKS
 from ..utils.losses import perplexity
-from .facts import DEEPEST, Question
 from .measure import Answers, Measured
-from .tasks import TASKS
 
 N_POSITION_BINS, N_DEPTH_BINS = 8, 4
 _LEAST_GAP = 1.0  # nats per answer; where dense attention is no further ahead of the window, there is nothing to keep

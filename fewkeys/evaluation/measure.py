@@ -11,10 +11,10 @@ from transformers import Cache, PreTrainedModel
 
 from ..compat import CACHE_NAME
 from ..configuration.stock import RECURRENT_LAYERS, layer_types
+from ..data.facts import FREE_TOKENS, Probe, Question
 from ..modeling.generation import is_our_cache
 from ..utils.losses import even_sample, losses_at
 from ..utils.progress import progress
-from .facts import FREE_TOKENS, Probe, Question
 from .models import prompt_keys_read
 from .prompt_progress import prompt_progress
 from .timing import Timing, timed_generate, warm_up

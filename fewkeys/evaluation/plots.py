@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .facts import DEEPEST
+from ..data.facts import DEEPEST
 from .figures import N_DEPTH_BINS, N_POSITION_BINS, Retrieval, Row
 
 Point = tuple[float | None, float | None]  # a value and its standard error

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ..data.tasks import TASKS
 from .figures import Figures, Row
-from .tasks import TASKS
 
 _KEPT = 0.97  # of the reference's right answers
 _FEWEST_RIGHT = 10  # with fewer, the reference is no measure for the others

@@ -105,11 +105,22 @@ def cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0)
 
 
 @torch.no_grad()
-def losses_at(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> Tensor:
-    """The loss of each of tokens[positions], given the tokens before it. `tokens` is (T,)."""
+def _scores_at(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, score: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
     hidden, logits, _ = deferred_logits(model, {"input_ids": tokens[None].to(model.device)})
     chunks = token_chunks(model, hidden[0, (positions - 1).to(hidden.device)], tokens[positions])
-    return torch.cat([cross_entropy(logits(rows), targets) for rows, targets in chunks]).float().cpu()
+    return torch.cat([score(logits(rows), targets) for rows, targets in chunks]).cpu()
+
+
+def losses_at(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> Tensor:
+    """The loss of each of tokens[positions], given the tokens before it. `tokens` is (T,)."""
+    return _scores_at(model, tokens, positions, cross_entropy).float()
+
+
+def is_likeliest_at(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> Tensor:
+    """Whether greedy decoding would give each of tokens[positions] after the tokens before it."""
+    return _scores_at(model, tokens, positions, lambda logits, targets: logits.argmax(1).cpu() == targets.cpu())
 
 
 def even_sample(positions: Tensor) -> Tensor:

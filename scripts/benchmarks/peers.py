@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
+from fewkeys.data.facts import FREE_TOKENS, Question, make_probes
 from fewkeys.data.files import read_texts
 from fewkeys.data.passages import passages
-from fewkeys.evaluation.facts import FREE_TOKENS, Question, make_probes
 from fewkeys.evaluation.timing import LONG_WARM_UP, Stopwatch, Timing
 from fewkeys.utils.loading import max_positions
 from fewkeys.utils.progress import progress

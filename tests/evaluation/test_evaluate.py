@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
+from fewkeys.data.facts import make_probes
 from fewkeys.evaluation import measure
-from fewkeys.evaluation.facts import make_probes
 from fewkeys.evaluation.figures import retrieval
 from fewkeys.evaluation.measure import Answers
 from fewkeys.evaluation.models import keys_read, window_model

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..data.passages import passages
+from .passages import passages
 from .tasks import LEAD_IN, TASKS, Item
 
 DEEPEST = 0.75  # facts stay out of a passage's last quarter, which a window would reach
@@ -28,6 +28,11 @@ class Probe(NamedTuple):
     tokens: Tensor  # (T,): the passage with its planted sentences
     text: Tensor  # the places of the passage's own tokens, but for the first
     questions: list[Question]
+
+
+class AnsweredProbe(NamedTuple):
+    tokens: Tensor  # (T,): a probe, and then each question with its right answer
+    answers: list[Tensor]  # the places of each answer's tokens
 
 
 class _Planted(NamedTuple):
@@ -58,6 +63,26 @@ def make_probes(
             pairs = list(zip(itertools.cycle(texts), shares))
             return {length: [_plant(text[:length], share, tokenizer) for text, share in pairs] for length in lengths}
     raise ValueError(f"Passages of {shortest} tokens have no room for a question's facts. Choose a greater length.")
+
+
+def answered_probes(texts: Tensor, tokenizer: PreTrainedTokenizerBase, count: int) -> list[AnsweredProbe]:
+    """Passages (n, T) with about `count` codes in all, for one forward each. Short ones take fewer, or are left out."""
+    rng, length, probes = random.Random(0), texts.shape[1], []
+    end = torch.tensor(_encode(".\n", tokenizer), dtype=torch.long)
+
+    def asked(planted: list[_Planted]) -> list[Tensor]:
+        return [part for x in planted for part in (x.question.prompt, x.question.answer, end)]
+
+    for text in texts:
+        planted = _draw(["codes"] * -(-count // len(texts)), tokenizer, rng)
+        while planted and _room(length - sum(map(len, asked(planted))), planted, tokenizer) < length // 2:
+            planted.pop()
+        if planted:
+            questions = asked(planted)
+            parts = [_plant(text[: length - sum(map(len, questions))], planted, tokenizer).tokens, *questions]
+            places = torch.arange(sum(map(len, parts))).split(list(map(len, parts)))
+            probes.append(AnsweredProbe(torch.cat(parts), list(places[2::3])))
+    return probes
 
 
 def _encode(text: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:

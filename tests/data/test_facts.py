@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fewkeys.evaluation.facts import make_probes
+from fewkeys.data.facts import make_probes
 from tests.evaluation.support import TEXTS, character_tokenizer
 
 TOKENIZER = character_tokenizer()
