@@ -105,8 +105,8 @@ def _exponentials(
     """
     keys = (EightBitKeys if k.kind == "i8" else FourBitKeys)(k, head_size)
     kv_heads, group, n_chunks = k.shape[1], q.shape[1] // k.shape[1], weights.shape[3] // _CHUNK
-    query_bytes, logits = scratch("i8", group, keys.size), scratch("float", group, _CHUNK + _UNROLL)
-    query_words = Array(query_bytes.pointer, "i32", [group, None], [keys.size // 4, 1])
+    query_bytes, logits = scratch("i8", keys.size), scratch("float", group, _CHUNK + _UNROLL)
+    query_words = scratch("i32", group, keys.size // 4, LANES)  # each in every lane, ready to be an operand
     units, offsets = scratch("float", group), scratch("float", group)
     n_tasks = q.shape[0] * kv_heads * n_chunks
     for task in tasks(n_tasks):
@@ -121,7 +121,10 @@ def _exponentials(
                 with when(first.equals(0)) if keys.has_one_range else nullcontext():
                     for head in loop(0, group):
                         own_q = q.at(batch, kv_head * group + head, query)
-                        units[head], offsets[head] = _quantize_query(own_q, keys, scale, query_bytes.at(head))
+                        units[head], offsets[head] = _quantize_query(own_q, keys, scale, query_bytes)
+                        for n in range(keys.size // 4):
+                            word = query_bytes.words()[n].bits_as("i32")
+                            query_words.at(head, n).write(0, word.broadcast(LANES))
                 for first_head in loop(0, group, height):
                     heads = [minimum(first_head + n, group - 1) for n in range(height)]
                     affine = [(units[head], offsets[head]) for head in heads]
@@ -129,7 +132,7 @@ def _exponentials(
                         sums = [_ByteDots(keys.largest) for _ in heads]
                         for place, word in keys.words(key):
                             for head, own in zip(heads, sums, strict=True):
-                                own.add(word, query_words.at(head).read_bits(place, 0).broadcast(LANES))
+                                own.add(word, query_words.at(head, place).read_bits(0, LANES))
                         for head, own, (unit, offset) in zip(heads, sums, affine, strict=True):
                             dots = own.total().cast("sitofp", "float") * unit + offset
                             logits.at(head).write(first + key, keys.scaled(key, dots))

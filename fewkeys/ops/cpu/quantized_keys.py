@@ -6,10 +6,10 @@ Channel c of key n is about (center[c] + step[c] * (byte - middle)) * factor[n].
 from collections.abc import Iterator
 
 from ..key_codes import BLOCK, HEADER, padded_size
-from .language import Value, Variable, constant, emit, loop, maximum, minimum, when, where
+from .language import Value, Variable, constant, emit, loop, maximum, minimum, shuffle, when, where
 from .launch import LANES
 from .memory import BFLOAT, Array, scratch
-from .tile_math import Operands, floats, round_up, transposed
+from .tile_math import Operands, floats, round_up
 
 _NIBBLES = 0x0F0F0F0F
 
@@ -80,6 +80,19 @@ class FourBitKeys:
                 self.codes.at(n & -LANES)[word * LANES + (n & LANES - 1)] = row[word]
 
 
+def _by_word(pieces: list[Value]) -> list[Value]:
+    """Transposes LANES vectors of four words. No shuffle crosses 128 bits, which would be slower than the loads."""
+    while len(pieces) > 4:
+        pairs = ((pieces[n], pieces[n + 4]) for n in range(len(pieces)) if not n & 4)
+        pieces = [shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+
+    def mixed(a: Value, b: Value, order: tuple[int, ...], step: int) -> Value:
+        return shuffle(a, b, (first + n + step for first in range(0, LANES, 4) for n in order))
+
+    low, high = ([mixed(pieces[n], pieces[n + 1], (0, LANES, 1, LANES + 1), step) for n in (0, 2)] for step in (0, 2))
+    return [mixed(a, b, (0, 1, LANES, LANES + 1), step) for a, b in (low, high) for step in (0, 2)]
+
+
 class EightBitKeys:
     """From the keys of an int8 cache, which need no copy."""
 
@@ -97,12 +110,14 @@ class EightBitKeys:
     def words(self, key: Value) -> Iterator[tuple[int, Value]]:
         self.k.at(self.first + key + 2 * BLOCK).prefetch(LANES * (self.operands.size + 2))
         rows = [self.k.at(minimum(self.first + key + n, self.last)) for n in range(LANES)]
-        self.scales = constant(0, "float", LANES)
+        scales = constant(0, BFLOAT, LANES)
         for n, row in enumerate(rows):
-            self.scales = emit("float", LANES, f"insertelement {self.scales}, {self.operands.scale_of(row)}, i32 {n}")
-        for column in range(0, self.operands.size, 4 * LANES):
-            square = [row.read_bits(column, 4 * LANES, self.operands.size - column) for row in rows]
-            for n, word in enumerate(transposed([x.bits_as("i32", LANES) for x in square]), column // 4):
+            scale = Array(row.at(self.operands.size).pointer, BFLOAT, [1], [1]).read_bits(0, 0)
+            scales = emit(BFLOAT, LANES, f"insertelement {scales}, {scale}, i32 {n}")
+        self.scales = (scales.cast("zext", "i32") << 16).bits_as("float")
+        for column in range(0, self.operands.size, 16):
+            pieces = [row.read_bits(column, 16, self.operands.size - column).bits_as("i32", 4) for row in rows]
+            for n, word in enumerate(_by_word(pieces), column // 4):
                 if 4 * n < self.operands.size:
                     yield n, word ^ (0x80808080 - 2**32)
 
