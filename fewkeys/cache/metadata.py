@@ -109,7 +109,7 @@ class SequenceMetadata(Store):
         if self._is_plain and len(stop) > 1:
             live, start, stop, past_stop = live[:1], start[:1], stop[:1], past_stop[:1]
         layout = Layout(live, start, stop, (start, past_stop), self._n_slots)
-        layout.plain, layout.all_live = self._is_plain, True
+        layout.plain, layout.all_live, layout.goes_on = self._is_plain, True, True
         return layout
 
     def slots_before(self, length: int, distance: int) -> Tensor:

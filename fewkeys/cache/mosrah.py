@@ -31,6 +31,12 @@ class MoSRAHLayer(CacheLayer):
     def set_head_bounds(self, start: Tensor, stop: Tensor) -> None:
         self.bounds.set(torch.cat([start, stop], 2))
 
+    def room_for_step(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The keys and values, ready to take one more token in every head, and the bounds."""
+        length = int((bounds := self.bounds.tensor).max()) + 1
+        keys, values = (buffer.reserve(buffer.tensor, length) for buffer in (self.key_buffer, self.value_buffer))
+        return keys, values, bounds
+
     def open_round(self, layout: Layout) -> Tensor | None:
         """(B, L): the heads that cached tokens have used in the round where the new tokens begin."""
         if self.routes.value is None:

@@ -14,7 +14,7 @@ from ..ops.dispatch import Routes, move
 from ..ops.layout import Layout, assign_slots
 from ..ops.types import Memo
 from .linear import is_faster_in_float32, kernel_takes
-from .rope import Rope
+from .rope import Rope, Rotation
 
 
 class Packing(NamedTuple):
@@ -26,6 +26,15 @@ class Packing(NamedTuple):
     routes: Routes | None  # None for a single token, which has one place in every head
     heads: Tensor | None  # (B, K): in a decode step, the only active heads
     memo: Memo | None  # the forward's, where all layers have the same positions
+
+
+class RoutedStep(NamedTuple):
+    """In place of a `Packing`, for a decode step on the CPU kernels, which route the token too."""
+
+    store: MoSRAHLayer
+    layout: Layout  # the model's own
+    logits: Tensor  # (B, 1, L)
+    rotation: Rotation  # of the local path
 
 
 class BottleneckedEnsembleAttention(nn.Module):
@@ -56,7 +65,7 @@ class BottleneckedEnsembleAttention(nn.Module):
         active_mask: Tensor,
         cache: MoSRAHCache | None = None,
         *,
-        packing: Packing | None = None,
+        packing: Packing | RoutedStep | None = None,
     ) -> Tensor:
         """(B, L, T, d), (B, L, T) and (B, L, T) -> (B, L, T, d), which is zero where not active.
 
@@ -64,6 +73,8 @@ class BottleneckedEnsembleAttention(nn.Module):
         tokens (B, n, d) come in and go out, so that the K copies of each need not outlive the projections.
         """
         x, shape = packed_embeddings, active_mask.shape
+        if isinstance(packing, RoutedStep):
+            return self._step(x, *packing)
         if packing is None:
             self._check_shapes(x, position_ids, active_mask)
             qkv = self._project_in(x.where(active_mask.bool()[..., None], 0))
@@ -82,6 +93,27 @@ class BottleneckedEnsembleAttention(nn.Module):
             return _project(out, self.o_proj).sum(1, dtype=out.dtype)
         chosen = out[:, :, 0].take_along_dim(heads[..., None], 1)
         return self._project_chosen(chosen, [self.o_proj], heads).sum(1, keepdim=True, dtype=out.dtype)
+
+    def takes_step(self, x: Tensor, store: MoSRAHLayer, layout: Layout) -> bool:
+        """Whether a `RoutedStep` will do. It replaces some sixty calls, which are most of a short step's time."""
+        if not (self.in_generate and layout.goes_on and kernel_takes(x, self.q_proj)) or self.training:
+            return False
+        keys = store.key_buffer.value
+        return keys is not None and keys.dtype == x.dtype and self.config.rope_mode == "main_sequence"
+
+    def _step(self, x: Tensor, store: MoSRAHLayer, layout: Layout, logits: Tensor, rotation: Rotation) -> Tensor:
+        from ..ops.cpu.routed_step import routed_step_llvm
+
+        config, positions = self.config, rotation.positions
+        if config.mosrah_rope_parameters != config.rope_parameters:
+            rotation = layout.once("routed step's rotation", lambda: self.rope.at(positions, x.dtype))
+        weights: list[Tensor] = [self.q_proj, self.k_proj, self.v_proj, self.o_proj]
+        out, heads, bounds = routed_step_llvm(
+            x, logits, rotation[1:], weights, store.room_for_step(), layout, config.num_selected_heads, store.round
+        )
+        store.bounds.replace(bounds)
+        store.record_routes(heads, layout)
+        return out
 
     def _project_in(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each (B * L, 1, T, D)."""

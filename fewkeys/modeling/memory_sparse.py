@@ -13,6 +13,7 @@ from transformers import initialization as init
 from ..cache.memory_sparse import IndexCache, IndexLayer
 from ..cache.window import Keys
 from ..configuration.memory_sparse import MemorySparseConfig
+from ..ops.modes import is_transformed
 from ..ops.primitives import Primitives
 from ..ops.types import Blocks, Partial, ScoringHeads, Span, TopK
 from .attention import Attention, Step
@@ -25,6 +26,8 @@ from .layers import Learned
 from .parallel import AllHeads
 from .prefill import prompt_attention
 from .ternary import TernaryLinear, TernaryParent
+
+_SHORT_STEP = 2**17  # logits; the fused step reads the keys once for each query head
 
 
 class HeadGroup(NamedTuple):
@@ -133,6 +136,16 @@ def _read(ops: Primitives, group: HeadGroup, picks: Tensor, step: Step) -> list[
     return parts
 
 
+def _is_short_step(q: Tensor, step: Step) -> bool:
+    """Whether it is a step on the CPU kernels whose time would go to calling them, and the fused one can take it."""
+    layout, cache = step.layout, step.cache
+    if not (layout.goes_on and step.config.index_scope == "head" and step.prefill is None and step.shard is None):
+        return False
+    is_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_transformed(q))
+    is_short = q.shape[0] * q.shape[1] * layout.n_slots <= _SHORT_STEP
+    return is_inference and is_short and not (step.dense or cache.quantizes) and step.primitives(q).backend == "llvm"
+
+
 class MemorySparseAttention(TernaryParent, Attention):
     config: MemorySparseConfig
     attend = staticmethod(memory_sparse_attention)
@@ -156,11 +169,43 @@ class MemorySparseAttention(TernaryParent, Attention):
 
     def _heads_output(self, x: Tensor, step: Step) -> Tensor:
         q, n_local = self.queries(x), self.config.num_local_heads
+        if _is_short_step(q, step):
+            return self._short_step(x, q, step)
         memory = self._read_memory(q, step) if self.config.n_memory_tokens else None
         q, (k, v) = self.rotate(q, step), self.keys_and_values(x, step)
         local = step.cache.update(k[:, :n_local], v[:, :n_local], step.layout, ordered=True) if n_local else None
         keys = step.cache.extend(k[:, n_local:], v[:, n_local:], step.layout) if n_local < k.shape[1] else None
         return self.attend(q, keys, step, local, memory)
+
+    def _short_step(self, x: Tensor, unrotated: Tensor, step: Step) -> Tensor:
+        """The same with one call for each group of heads, and without putting the window's ring in order."""
+        from ..ops.cpu.topk_step import Heads, topk_step_llvm
+
+        config, layout, shared = self.config, step.layout, step.indices.by_layer
+        cache: IndexLayer = step.cache  # type: ignore[assignment]
+        q, (k, v), n_local = self.rotate(unrotated, step), self.keys_and_values(x, step), config.num_local_heads
+        memory, groups = None, []
+        if config.n_memory_tokens:
+            bias = self.memory_bias(q.new_empty(0, dtype=torch.float32))
+            memory = [unrotated, self.memory_keys(q), self.memory_values(q), bias]
+        (local_k, k), (local_v, v) = (y.split_with_sizes([n_local, y.shape[1] - n_local], 1) for y in (k, v))
+        if (window := cache.window) is not None:
+            groups.append((window.window, window.is_ring, cache.update(local_k, local_v, layout)))
+        if k.shape[1]:
+            groups.append((layout.n_slots, False, cache.extend(k, v, layout)))
+        if selects := (full_layer := config.full_layer_of(step.layer_idx)) not in shared:
+            count, size = min(step.setting("sparse_topk"), layout.n_slots), q.shape[1] // config.num_key_value_heads
+            shapes = [(len(q), keys.keys.shape[1] * size, 1, count) for *_, keys in groups]
+            shared.clear()
+            shared[full_layer] = [q.new_empty(shape, dtype=torch.int32) for shape in shapes]
+        out, first = torch.empty_like(q), 0
+        for (width, is_ring, keys), picks in zip(groups, shared[full_layer], strict=True):
+            heads = Heads(first, keys.keys, keys.values, picks.cpu(), width, is_ring)
+            topk_step_llvm(out, q, heads, layout, step.setting("recent_window_size"), selects, memory)
+            first += picks.shape[1]
+        if selects:
+            cache.picks.set(torch.cat(shared[full_layer], 1).squeeze(2))
+        return out
 
     def _read_memory(self, unrotated: Tensor, step: Step) -> Partial:
         """Memory tokens have no position, so the query meets them before RoPE."""

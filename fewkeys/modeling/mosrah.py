@@ -21,7 +21,7 @@ from ..ops.types import accumulation_dtype
 from .attention import Step, WindowAttention
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
-from .ensemble import BottleneckedEnsembleAttention, Packing, head_layout
+from .ensemble import BottleneckedEnsembleAttention, Packing, RoutedStep, head_layout
 from .heads import FewKeysForSequenceClassification, FewKeysForTokenClassification
 from .inputs import IGNORED
 from .routing import balance_loss, best_heads, head_mask, regret_loss, route_in_rounds
@@ -49,7 +49,11 @@ class MoSRAHAttention(UnquantizedParent):
         layout, count, balanced = step.layout, self.config.num_selected_heads, self.config.routing == "balanced"
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
         local = self.local(x, residual, step)[0]  # first, so that a GPU is busy while the host works out the routes
-        logits = self.router(x).to(accumulation_dtype(x.dtype))
+        logits, ensemble = self.router(x).to(accumulation_dtype(x.dtype)), self.ensemble
+        if type(ensemble) is BottleneckedEnsembleAttention and ensemble.takes_step(x, cache, layout):
+            assert step.rotation is not None
+            packing = RoutedStep(cache, layout, logits, step.rotation)
+            return (local + ensemble(x, step.rotation.positions, layout.live, packing=packing),)
         heads = (
             route_in_rounds(logits, count, layout, cache.open_round(layout)) if balanced else best_heads(logits, count)
         )

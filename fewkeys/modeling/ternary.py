@@ -16,7 +16,7 @@ from ..integrations.trainer import callers
 from ..ops.modes import is_transformed
 from ..ops.types import accumulation_dtype
 from .layers import in_chunks
-from .linear import fast_linear
+from .linear import fast_linear, kernel_takes
 
 _FLOOR = 1e-5
 
@@ -50,6 +50,10 @@ class TernaryLinear(UnquantizedLinear):
     _rounded_from: tuple[int, int] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.in_generate and kernel_takes(x, self.weight) and x.shape[-1] % 16 == 0:
+            from ..ops.cpu.linear import eight_bit_llvm
+
+            return fast_linear(eight_bit_llvm(x, _FLOOR), self._weight(), self.bias)
         linear = fast_linear if self.in_generate else F.linear
         return linear(_straight_through(x, in_chunks(_eight_bit, x)), self._weight(), self.bias)
 

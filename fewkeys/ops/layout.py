@@ -53,6 +53,7 @@ class Layout(Memo):
         self.fresh = False  # no row has a past
         self.plain = False  # no padding, one document, and the same past in every row
         self.all_live = False  # no new token is padding
+        self.goes_on = False  # each row adds one live token to its open document, on a growing cache
 
     @classmethod
     def measured(cls, live: Tensor, start: Tensor, stop: Tensor, past: tuple[Tensor, Tensor]) -> "Layout":

@@ -75,9 +75,22 @@ def test_a_layer_whose_weight_a_quantiser_has_packed_away_is_left_alone():
 
 def test_a_step_of_routed_heads_on_the_kernel_matches_one_pass(monkeypatch):
     monkeypatch.setattr(linear, "_FEWEST_WEIGHTS", 1)
-    model = random_model(CASES["mosrah"].but(head_dim=20), runtime := Runtime("auto", torch.float32, "cpu"))
+    case = CASES["mosrah"].but(head_dim=20, rope_mode="semantic_sequence")  # which has no fused step
+    model = random_model(case, runtime := Runtime("auto", torch.float32, "cpu"))
     tokens, mask = prompts(runtime, 0, 3)
     assert_matches_one_pass(model, runtime, generate(model, tokens, mask), mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_the_kernel_rounds_a_ternary_layers_inputs_alike(dtype):
+    torch.manual_seed(0)
+    layer, x = TernaryLinear(256, 256, bias=False).to(dtype).eval(), torch.randn(3, 40, 256).to(dtype)
+    layer.weight.copy_(torch.eye(256))  # so that no sum is rounded
+    x *= torch.tensor([0, 1e-6, 9])[:, None, None]
+    expected = layer(x)
+    with linear.fast_linear_layers(layer):
+        assert torch.equal(layer(x), expected)
 
 
 @torch.no_grad()

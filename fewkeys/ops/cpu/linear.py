@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import Tensor
 
-from .language import Value, Variable, loop, minimum, reduce_lanes
+from .language import Value, Variable, call, constant, loop, maximum, minimum, reduce_lanes
 from .launch import AVX512, HAS_BFLOAT_DOT, LANES, dense, launch, launcher, tasks
 from .memory import BFLOAT, KINDS, Array, scratch
 from .tile_math import add_product, floats, multiply, round_up
@@ -76,10 +76,10 @@ def _chosen_products(out: Array, x: Array, heads: Array, *weights: Array, size: 
     for task in tasks(heads.shape[0] * heads.shape[1]):
         index = task // heads.shape[1], task % heads.shape[1]
         for n, weight in enumerate(weights):
-            _product(out.at(*index), n * size, x.at(*index), weight.at(heads.at(index[0])[index[1]]), size)
+            vector_product(out.at(*index), n * size, x.at(*index), weight.at(heads.at(index[0])[index[1]]), size)
 
 
-def _product(out: Array, first: int, x: Array, matrix: Array, size: int) -> None:
+def vector_product(out: Array, first: int, x: Array, matrix: Array, size: int) -> None:
     multiply(
         lambda row: [x[row]],
         lambda row, column: matrix.at(row).read(column, LANES, size - column),
@@ -96,4 +96,24 @@ def chosen_products_llvm(x: Tensor, weights: list[Tensor], heads: Tensor) -> Ten
     size = weights[0].shape[2]
     out = x.new_empty(*heads.shape, len(weights) * size)
     launch(_chosen_products, out, x, heads, *map(dense, weights), size=size)
+    return out
+
+
+def _eight_bit(dtype: torch.dtype, floor: float, *numbers: Value) -> None:
+    *addresses, n_tokens, width = numbers
+    outs, xs = (Array(x.cast("inttoptr", "ptr"), KINDS[dtype], [n_tokens, width], [width, 1]) for x in addresses)
+    for token in tasks(n_tokens):
+        x, largest = xs.at(token), Variable(floats(floor))
+        for column in loop(0, width, LANES):
+            largest.value = maximum(maximum(y := x.read(column, LANES), y * -1), largest.value)
+        scale = constant(1, "float") / reduce_lanes(maximum, largest.value) * 127
+        for column in loop(0, width, LANES):
+            rounded = call("float", LANES, f"llvm.rint.v{LANES}f32", x.read(column, LANES) * scale)
+            outs.at(token).write(column, rounded / scale)
+
+
+def eight_bit_llvm(x: Tensor, floor: float) -> Tensor:
+    """BitNet's rounding of activations (..., d), each to 127ths of its largest. d is a multiple of 16."""
+    out, width = torch.empty_like(x := x.contiguous()), x.shape[-1]
+    launcher(_eight_bit, 4, x.dtype, floor)(out.data_ptr(), x.data_ptr(), x.numel() // width, width)
     return out
