@@ -26,6 +26,7 @@ _RESCALE_THRESHOLD = 8  # a row's sums are rescaled only when a logit exceeds it
 _KEYS_PER_SPLIT = 1024  # fewer take less time than merging the splits
 _GATHER_BELOW = 16  # block size
 _KEY_COLUMNS = range(0, KEY_TILE, LANES)
+_KEY, _VALUE = range(2)
 _NO_LISTS = torch.empty(1, 1, 1, 0, dtype=torch.int32, device="cpu")
 
 
@@ -114,16 +115,25 @@ class _InPlace(_KernelState):
 
     def __init__(self, height: int, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.height = height
+        self.height, self.addresses, self.scales = height, scratch("i64", 4, KEY_TILE), scratch("float", 2, KEY_TILE)
 
     def load(self, tile: QueryTile) -> None:
-        self.key, self.values = self.key_tile_of(self.k, tile), tile.shared(self.v, self.heads)
+        """Notes where the keys and values of this tile and the next lie, so that no inner loop works that out."""
+        heads = [tile.shared(x, self.heads) for x in (self.k, self.v)]
+        for n in loop(0, KEY_TILE):
+            for side, head in enumerate(heads):
+                row = head.at(self.iterator.keys[n])
+                self.addresses.at(side)[n] = row.pointer.cast("ptrtoint", "i64")
+                self.addresses.at(2 + side)[n] = head.at(self.iterator.upcoming(n)).pointer.cast("ptrtoint", "i64")
+                if head.kind == "i8":
+                    self.scales.at(side)[n] = self.operands.scale_of(row)
 
     def score_keys(self, first: Value, count: Value) -> None:
         def products(queries: list[Array], n: Value) -> list[Value]:
-            key, sums = self.key(n), [floats(0)] * len(queries)
+            self._vector(_KEY, n, ahead=True).prefetch(self.operands.size + 2 * (self.k.kind == "i8"))
+            key, sums = self._vector(_KEY, n), [floats(0)] * len(queries)
             for column in self.operands.columns:
-                x = self.operands.floats(key, column)
+                x = self._unscaled(key, column)
                 sums = [total + x * query.read(column, LANES) for total, query in zip(sums, queries, strict=True)]
             return sums
 
@@ -131,17 +141,22 @@ class _InPlace(_KernelState):
             queries = [self.queries.at(row) for row in rows]
             for key in loop(0, KEY_TILE, LANES):
                 for n, logits in zip(here, lane_sums(products(queries, key + n) for n in range(LANES)), strict=True):
-                    self.logits.at(n).write(key, logits)
+                    scaled = logits * self.scales.at(_KEY).read(key, LANES) if self.k.kind == "i8" else logits
+                    self.logits.at(n).write(key, scaled)
 
     def add_values(self, first: Value, count: Value) -> None:
         size = self.operands.size
         n_passes, is_int8 = -(-size // PANEL), self.v.kind == "i8"
+        for n in loop(0, count) if is_int8 else ():
+            for column in _KEY_COLUMNS:
+                row = self.weights.at(n)
+                row.write(column, row.read(column, LANES) * self.scales.at(_VALUE).read(column, LANES))
 
         def value(key: Value, column: int) -> Value:
             if column % PANEL == 0:  # the next tile's values, spread evenly over the passes
                 row, piece = (key + column // PANEL * KEY_TILE) // n_passes, key % n_passes * PANEL
-                self.values.at(self.iterator.upcoming(row), piece).prefetch(min(PANEL, size) + 2 * is_int8)
-            return self.operands.floats(self.values.at(self.iterator.keys[key]), column)
+                self._vector(_VALUE, row, ahead=True).at(piece).prefetch(min(PANEL, size) + 2 * is_int8)
+            return self._unscaled(self._vector(_VALUE, key), column)
 
         def weights(here: list[Value], key: Value) -> list[Value]:
             return [self.weights.at(n)[key] for n in here]
@@ -149,6 +164,14 @@ class _InPlace(_KernelState):
         for here, rows in self._rows(first, count):
             sums = add_to([self.sums.at(row) for row in rows])
             multiply(functools.partial(weights, here), value, KEY_TILE, size, self.height, sums)
+
+    def _vector(self, side: int, n: Value, ahead: bool = False) -> Array:
+        address = self.addresses.at(side + 2 * ahead)[n]
+        return Array(address.cast("inttoptr", "ptr"), (self.k, self.v)[side].kind, [None], [1])
+
+    def _unscaled(self, vector: Array, column: int) -> Value:
+        x = vector.read(column, LANES, self.operands.size - column)
+        return x.cast("sitofp", "float") if vector.kind == "i8" else x
 
     def _rows(self, first: Value, count: Value) -> Iterator[tuple[list[Value], list[Value]]]:
         """Their places in the batch, and their numbers."""
