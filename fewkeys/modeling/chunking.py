@@ -39,7 +39,7 @@ def keep_temporaries_mapped() -> None:
 def between_tiles(prompt: Prompt, stops: list[int]) -> list[int]:
     """A cut inside a tile of queries would change how it is read. The last stop ends the reading, and stays."""
     *cuts, end = stops
-    return [*(cut // TILE * TILE for cut in cuts if _is_aligned(prompt)), end]
+    return [*(cut // TILE * TILE for cut in cuts), end] if cuts and _is_aligned(prompt) else [end]
 
 
 def _is_aligned(prompt: Prompt) -> bool:
