@@ -4,6 +4,9 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -92,6 +95,26 @@ def test_any_strides_give_the_same_result():
     for q, k, v in (inputs, [x.mT.contiguous().mT for x in inputs]):
         found.append([*ops.band(q, k, v, span), ops.select([ScoringHeads(q, k, span)], TopK(span, 9, 1))])
     torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+def test_threads_that_compile_one_kernel_at_once_keep_each_others_code(monkeypatch):
+    from fewkeys.ops.cpu import launch
+
+    barrier, engines, create = threading.Barrier(2), [], launch.llvm.create_mcjit_compiler
+
+    def watched(*arguments):
+        engines.append(weakref.ref(engine := create(*arguments)))
+        barrier.wait(60)
+        return engine
+
+    def kernel(out):
+        out[0] = 7.0
+
+    monkeypatch.setattr(launch.llvm, "create_mcjit_compiler", watched)
+    out = torch.zeros(2, 1)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda row: launch.launch(kernel, row), out))
+    assert out.tolist() == [[7], [7]] and [engine() is not None for engine in engines] == [True, True]
 
 
 def test_a_forked_worker_runs_and_compiles(threads):

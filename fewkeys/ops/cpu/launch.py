@@ -26,6 +26,8 @@ LANES = 16 if AVX512 else 8
 # A pool of our own would compete with these threads, which spin for a while after each of PyTorch's operators.
 _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _parallel.argtypes, _parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+# They own the code. A cache would drop one that is running, when a second thread finishes compiling the same kernel.
+_engines: list[object] = []
 
 
 def tasks(count: Value) -> Iterator[Value]:
@@ -61,13 +63,13 @@ def launch(kernel: Callable[..., None], *arguments: Tensor | int | float | None,
         else:
             words.append(struct.unpack("q", struct.pack("d", x))[0] if isinstance(x, float) else x or 0)
             signature.append(type(x))
-    return _run(_compile(kernel, tuple(signature), **constants)[1], words)
+    return _run(_compile(kernel, tuple(signature), **constants), words)
 
 
 @functools.cache
 def launcher(kernel: Callable[..., None], n_integers: int, *constants: Any) -> Callable[..., int]:
     """A quicker `launch`, for a kernel that a step calls hundreds of times. It takes integers, after its constants."""
-    _, address = _compile(functools.partial(kernel, *constants), (int,) * n_integers)
+    address = _compile(functools.partial(kernel, *constants), (int,) * n_integers)
     return lambda *integers: _run(address, (0, 0, 0, *integers))
 
 
@@ -105,8 +107,8 @@ def _write(kernel: Callable[..., None], signature: tuple[Any, ...], constants: d
 
 
 @functools.cache
-def _compile(kernel: Callable[..., None], signature: tuple[Any, ...], **constants: Any) -> tuple[object, int]:
-    """The engine, which owns the code, and the code's address."""
+def _compile(kernel: Callable[..., None], signature: tuple[Any, ...], **constants: Any) -> int:
+    """The address of the kernel's code."""
     processor = llvm.get_host_cpu_name() if AVX512 else "x86-64-v3"
     features = llvm.get_host_cpu_features().flatten() if AVX512 else ""
     machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=2, jit=True)
@@ -121,4 +123,5 @@ def _compile(kernel: Callable[..., None], signature: tuple[Any, ...], **constant
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return engine, engine.get_function_address("kernel")
+    _engines.append(engine)
+    return engine.get_function_address("kernel")
