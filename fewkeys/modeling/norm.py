@@ -39,18 +39,23 @@ class _Fused:
         return super().forward(hidden_states) if out is None else out  # type: ignore[misc]
 
 
-def _instructions(cls: type) -> tuple[object, ...] | None:
-    code = getattr(getattr(cls, "forward", None), "__code__", None)
+def _instructions(forward: Any) -> tuple[object, ...] | None:
+    code = getattr(forward, "__code__", None)
     return code and (code.co_code, code.co_consts, code.co_names, code.co_varnames)
 
 
-@functools.cache
-def fused_class(cls: type) -> type | None:
+def fused_class(cls: Any) -> type | None:
     """For a class whose forward is that of Llama's norm, instruction for instruction, a faster subclass."""
-    if "norm" not in cls.__name__.lower():
-        return None
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    return _fused_class(cls, cls.forward) if "norm" in cls.__name__.lower() else None
 
-    if _instructions(cls) != _instructions(LlamaRMSNorm):
+
+@functools.cache
+def _fused_class(cls: type, forward: Any) -> type | None:
+    """By the forward too, since a class may be patched between two calls."""
+    from transformers.models.llama import modeling_llama
+
+    llamas = modeling_llama.LlamaRMSNorm.forward
+    is_unpatched = getattr(llamas, "__globals__", None) is vars(modeling_llama)
+    if not is_unpatched or _instructions(forward) != _instructions(llamas):
         return None
     return type(cls.__name__, (_Fused, cls), {"__module__": cls.__module__, "plain_class": cls})

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.granite.modeling_granite import GraniteRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from fewkeys.modeling.layers import RMSNorm
@@ -35,6 +36,17 @@ def test_a_fused_norm_rounds_as_the_plain_one(cls, dtype):
 def test_a_norm_with_another_formula_is_left_alone(cls):
     with fast_linear_layers(norm := cls(256).bfloat16()):
         assert type(norm) is cls
+
+
+@pytest.mark.parametrize("cls", [LlamaRMSNorm, GraniteRMSNorm])
+@torch.no_grad()
+def test_a_patched_class_keeps_its_forward(cls, monkeypatch):
+    norm, x = cls(256).bfloat16(), torch.ones(1, 256).bfloat16()
+    with fast_linear_layers(norm):
+        assert type(norm) is not cls
+    monkeypatch.setattr(cls, "forward", lambda self, x: 3 * x)
+    with fast_linear_layers(norm):
+        assert torch.equal(norm(x), 3 * x)
 
 
 def test_what_the_kernel_cannot_take_goes_the_plain_way():
