@@ -43,6 +43,11 @@ def passages_by_kind(data: Any, tokenizer: PreTrainedTokenizerBase, length: int,
             found[kind] = passages(texts, tokenizer, length, count, _FEWEST_OF_A_KIND)
         except ValueError as error:
             raise ValueError(f"{kind}: {error}") from error
+    if (n_found := sum(map(len, found.values()))) - len(found) < _FEWEST_PASSAGES - 1:
+        raise ValueError(
+            f"The data has {n_found} passages of {length:,} tokens, but one of each kind is held out, and "
+            f"{_FEWEST_PASSAGES - 1} are needed to fit on. Give more text, or choose a shorter length."
+        )
     return found
 
 

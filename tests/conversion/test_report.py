@@ -92,6 +92,7 @@ def test_one_ruined_kind_is_a_poor_fit(monkeypatch):
     ("data", "message"),
     [
         (MIXED | {"notes": ["w3 w4"]}, "notes: The data has 2 tokens"),
+        ({"a": DATA["data"][:2], "b": DATA["data"][2:4]}, "4 passages of 64 tokens.* 3 are needed"),
         ({}, "empty dict"),
         (DatasetDict(train=Dataset.from_dict({"text": DATA["data"]})), "one split of a dataset"),
     ],
@@ -99,6 +100,12 @@ def test_one_ruined_kind_is_a_poor_fit(monkeypatch):
 def test_kinds_that_cannot_serve_are_refused(data, message):
     with pytest.raises(ValueError, match=message):
         fitted(tiny_model("llama"), "mosrah", data=data)
+
+
+def test_the_fewest_passages_of_two_kinds_can_be_fitted(seen):  # noqa: F811
+    data = {"a": DATA["data"][:2], "b": DATA["data"][2:5]}
+    model = fitted(tiny_model("llama", num_hidden_layers=2), "growing_memory", data=data)
+    assert (len(seen["job"].passages), model.conversion_report.n_passages) == (3, 2)
 
 
 @pytest.mark.parametrize(
