@@ -63,12 +63,13 @@ class CacheLayer(Store):
             return self.extend(k, v, layout)
         return self._readable(self.window.extend(*self._stored(k, v, layout), layout, ordered), k, v)
 
-    def extend(self, k: Tensor, v: Tensor, layout: Layout) -> Keys:
-        """Like `update`, for heads that keep every key."""
+    def extend(self, k: Tensor, v: Tensor, layout: Layout, buffers: tuple[Buffer, Buffer] | None = None) -> Keys:
+        """Like `update`, for heads that keep every key: in the layer's own two buffers, or in `buffers`."""
+        key_buffer, value_buffer = buffers or (self.key_buffer, self.value_buffer)
         if not self.quantizes:
-            return Keys(self.key_buffer.append(k, layout), self.value_buffer.append(v, layout), layout)
+            return Keys(key_buffer.append(k, layout), value_buffer.append(v, layout), layout)
         keys, values = self._stored(k, v, layout)
-        seen = Keys(self.key_buffer.append(keys, layout), self.value_buffer.append(values, layout), layout)
+        seen = Keys(key_buffer.append(keys, layout), value_buffer.append(values, layout), layout)
         return self._readable(seen, k, v)
 
     def key_codes(self, k: Tensor, wanted: bool) -> Tensor:

@@ -11,12 +11,13 @@ from .window import Window
 
 
 class MoSRAHLayer(CacheLayer):
-    """The local window; keys and values with one row per row and routed head; and each token's heads."""
+    """The local window; the global heads' keys; those with one row per row and routed head; and each token's heads."""
 
     def configure(self, config: MoSRAHConfig, layer_idx: int) -> None:
         self.window = Window(self, config.at_layer("window_size", layer_idx), config.n_sink)
         self.n_heads, self.round = config.num_mosrah_heads, config.alignment
         self.key_buffer.unit = self.value_buffer.unit = self.round  # a head gets one token of each round
+        self.global_buffers = self.add_buffer("global_keys"), self.add_buffer("global_values")
         self.routes = self.add_buffer("routes")  # (B, 1, slots, K)
         self.bounds = self.add_state("head_bounds")  # (B, L, 2)
 
@@ -72,7 +73,7 @@ class MoSRAHLayer(CacheLayer):
 
 
 class MoSRAHCache(FewKeysCache):
-    """The local path's window, each routed head's own keys and values, and the router's choices."""
+    """The local path's window, each global and routed head's own keys and values, and the router's choices."""
 
     config_class, layer_class = MoSRAHConfig, MoSRAHLayer
 

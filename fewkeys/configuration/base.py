@@ -12,7 +12,8 @@ from transformers.utils import logging
 from .names import looks_like_a_setting
 
 # 2 added read_summaries. 3 added strict_budget, prefill_threshold and converted stock architectures. 4 added
-# cache_dtype, and layer_types with its sliding_window. Older checkpoints leave the new fields at their defaults.
+# cache_dtype, layer_types with its sliding_window, and num_global_heads. Older checkpoints leave the new fields at
+# their defaults, but for the last, which is 0.
 FORMAT_VERSION = 4
 STRICT_UP_TO = 2048  # tokens of context, which are read by the per-query rule whatever `strict_budget` says
 FULL, SLIDING = "full_attention", "sliding_attention"  # in `layer_types`, beside the mechanism's name
@@ -139,7 +140,7 @@ class FewKeysConfig(PreTrainedConfig):
     def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
         """For pretrained weights. `backbone` has the source's fields, and its own windows as `dense_windows`."""
         cls.refuse_unknown(overrides)
-        fields = {**backbone, **cls.pretrained_defaults, **overrides}
+        fields = {"qk_norm": False, **backbone, **cls.pretrained_defaults, **overrides}
         if not hasattr(cls, "dense_windows") and fields.pop("dense_windows", None):
             raise ValueError(f"{cls.mechanism} has no place for the source's sliding layers. Convert another model.")
         return cls(**fields)
@@ -331,6 +332,9 @@ class TrainingFreeConfig(FewKeysConfig):
 class TopKConfig(TrainingFreeConfig):
     """A mechanism whose queries pick their keys, and which becomes dense attention once its budget is lifted."""
 
+    # A top-k has no gradient, so a key learns only once it is picked. Without the norm, a narrow model's logits start
+    # near zero and grow too slowly for that.
+    qk_norm: bool = True
     strict_budget: bool = True
     prefill_threshold: float | list[float] = 0.02  # 0.06 lost half of Granite's answers on 32K of source code
 

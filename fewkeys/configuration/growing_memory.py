@@ -12,12 +12,12 @@ class GrowingMemoryConfig(FewKeysConfig):
     mechanism = "growing_memory"
     cache_fields = ("kv_share_group", "use_memory", "sliding_window", "n_sink")
     module_fields = ("kv_share_group", "use_memory")
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"kv_share_group": 1, "normalize_kv_input": True}
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"kv_share_group": 1}
 
     kv_share_group: int | list[int] = 2
     use_memory: bool = True
     n_sink: int = 0
-    normalize_kv_input: bool = False
+    normalize_kv_input: bool = True  # a new model's residual stream is so small that its keys and values barely learn
 
     @classmethod
     def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:

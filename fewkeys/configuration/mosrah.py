@@ -12,17 +12,21 @@ class MoSRAHConfig(FewKeysConfig):
 
     model_type = "fewkeys_mosrah"
     mechanism = "mosrah"
-    cache_fields = ("num_mosrah_heads", "num_selected_heads", "window_size", "n_sink", "routing", "rope_mode")
-    module_fields = ("num_mosrah_heads", "mosrah_rope_parameters")
+    cache_fields = (
+        *("num_mosrah_heads", "num_selected_heads", "num_global_heads"),
+        *("window_size", "n_sink", "routing", "rope_mode"),
+    )
+    module_fields = ("num_mosrah_heads", "num_global_heads", "mosrah_rope_parameters")
     # TRL replaces our forward, loss included. It balances the routers only if it finds these two names.
     output_router_logits = False
     num_experts_per_tok = property(lambda self: self.num_selected_heads)
 
     num_mosrah_heads: int = 16
     num_selected_heads: int = 4
+    num_global_heads: int = 1  # no gradient routes a query and the key that it needs to one head. Here all tokens meet
     window_size: int | list[int] = 128
     n_sink: int = 0
-    routing: str = "balanced"
+    routing: str = "topk"  # in rounds, a query and the key that it needs often cannot take the same head
     rope_mode: str = "main_sequence"
     mosrah_rope_parameters: dict[str, Any] | None = None
     router_aux_loss_coef: float = 0.01
@@ -33,6 +37,11 @@ class MoSRAHConfig(FewKeysConfig):
         super().__post_init__(**kwargs)
 
     @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        older = {"num_global_heads": 0} if "format_version" in config_dict else {}  # saved before the field
+        return super().from_dict(older | config_dict, **kwargs)
+
+    @classmethod
     def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
         n_heads = overrides.get("num_selected_heads", max(backbone["num_key_value_heads"] // 2, 2))
         defaults = {
@@ -40,6 +49,8 @@ class MoSRAHConfig(FewKeysConfig):
             "num_selected_heads": n_heads,
             "window_size": min(-(-backbone["max_position_embeddings"] // 8), _PRETRAINED_WINDOW),
             "n_sink": 4,
+            "routing": "balanced",
+            "num_global_heads": 0,
             "mosrah_rope_parameters": copy.deepcopy(overrides.get("rope_parameters") or backbone["rope_parameters"]),
             "dense_windows": None,
         }
@@ -58,7 +69,7 @@ class MoSRAHConfig(FewKeysConfig):
     def check_fields(self) -> None:
         super().check_fields()
         self.require_counts(2, "num_mosrah_heads", "num_selected_heads")
-        self.require_counts(0, "n_sink")
+        self.require_counts(0, "n_sink", "num_global_heads")
         self.require_per_layer(1, "window_size")
         self.require_choice("routing", "balanced", "topk")
         self.require_choice("rope_mode", "main_sequence", "semantic_sequence")
@@ -72,11 +83,11 @@ class MoSRAHConfig(FewKeysConfig):
             self.refuse("router_aux_loss_coef", "a number of at least 0")
 
     def keys_read(self, layer_idx: int, length: int) -> float:
-        """The routed heads' keys are spread over the local heads, which makes the work comparable with theirs."""
+        """The other heads' keys are spread over the local heads, which makes the work comparable with theirs."""
         if self.is_dense(layer_idx):
             return self.dense_keys_read(layer_idx, length)
-        routed = self.num_selected_heads * -(-length // self.alignment)
-        return min(self.at_layer("window_size", layer_idx) + self.n_sink, length) + routed / self.num_attention_heads
+        far = self.num_selected_heads * -(-length // self.alignment) + self.num_global_heads * length
+        return min(self.at_layer("window_size", layer_idx) + self.n_sink, length) + far / self.num_attention_heads
 
     @property
     def alignment(self) -> int:

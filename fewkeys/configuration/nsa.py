@@ -41,8 +41,14 @@ class NSAConfig(TopKConfig):
     nsa_select_topk: int | list[int] = 16
     sliding_window_size: int | list[int] = 256
     select_by: str = "query"
-    gate: str = "sigmoid"
+    gate: str = None  # type: ignore[assignment]  # "mass" wherever it can be
     read_summaries: bool = True
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # Separate gates cannot tell which branch found the key, and with long blocks they learn recall late or never.
+        if self.gate is None:
+            self.gate = "mass" if self.select_by == "query" else "sigmoid"
+        super().__post_init__(**kwargs)
 
     @classmethod
     def for_pretrained(cls, backbone: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:

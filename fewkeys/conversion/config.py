@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..configuration.base import LAYER_FIELDS, SLIDING, FewKeysConfig, TrainingFreeConfig
+from ..configuration.memory_sparse import HIGHEST_ADDED_BIAS
 from ..configuration.stock import mark_converted, warn_if_all_sliding
 from ..modeling.mechanisms import is_converted, mechanism_of, model_class_of, own_budget, set_budget
 from ..utils.loading import auto_class
@@ -18,10 +19,9 @@ _FIXED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "hidden_act", "no_rope_layers", "attention_bias", "attention_output_bias"),
     *("mlp_bias", "qk_norm", "tie_word_embeddings", "dense_windows", "gate", "ternary_projections", "num_local_heads"),
-    "normalize_kv_input",
+    *("normalize_kv_input", "num_global_heads"),
 )
 _ON_ANY_MODEL = ("attention_backend", "card_metadata")
-_HIGHEST_MEMORY_BIAS = -6.0  # at which new memory tokens were seen to cost under 1% of perplexity on ordinary text
 
 
 def converted_config(source: PreTrainedConfig, mechanism: str, fields: Mapping[str, Any]) -> PreTrainedConfig:
@@ -74,10 +74,10 @@ def _backbone_config(
     if isinstance(rope := fields.get("rope_parameters"), dict):  # scaling must not reset the source's base
         fields = {**fields, "rope_parameters": {"rope_theta": source.rope_parameters["rope_theta"], **rope}}
     config = config_class.for_pretrained(backbone_fields(source), fields)
-    if getattr(config, "n_memory_tokens", 0) and config.memory_bias_init > _HIGHEST_MEMORY_BIAS:
+    if getattr(config, "n_memory_tokens", 0) and config.memory_bias_init > HIGHEST_ADDED_BIAS:
         raise ValueError(
             f"memory_bias_init={config.memory_bias_init} would break a pretrained model, since untrained memory tokens "
-            f"would draw its attention. Keep it at {_HIGHEST_MEMORY_BIAS} or below."
+            f"would draw its attention. Keep it at {HIGHEST_ADDED_BIAS} or below."
         )
     warn_if_all_sliding(getattr(config, "dense_windows", None))
     return config

@@ -58,13 +58,19 @@ class Attention(nn.Module):
     """
 
     def __init__(
-        self, config: FewKeysConfig, layer_idx: int, linear: type[nn.Linear] = nn.Linear, has_kv: bool = True
+        self,
+        config: FewKeysConfig,
+        layer_idx: int,
+        linear: type[nn.Linear] = nn.Linear,
+        has_kv: bool = True,
+        n_heads: int | None = None,  # of queries and keys alike, in place of the config's
     ) -> None:
         super().__init__()
         self.config, self.layer_idx, self.head_dim = config, layer_idx, config.head_dim
         self.uses_rope = config.at_layer("no_rope_layers", layer_idx) != 0
         width, bias = config.hidden_size, config.attention_bias
-        q_width, kv_width = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
+        q_width = (n_heads or config.num_attention_heads) * self.head_dim
+        kv_width = (n_heads or config.num_key_value_heads) * self.head_dim
         self.q_proj = linear(width, q_width, bias)
         self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else None
         if has_kv:

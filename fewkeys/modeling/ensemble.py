@@ -1,6 +1,5 @@
 """MoSRAH's routed heads, each over the tokens that were packed for it."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -54,9 +53,9 @@ class BottleneckedEnsembleAttention(nn.Module):
         self.initialize()
 
     def initialize(self) -> None:
-        bound = math.sqrt(6 / (self.config.hidden_size + self.config.head_dim))  # Xavier, for one head's matrix
+        """Xavier over each whole stack. Matrix by matrix, the heads' outputs would drown the embeddings."""
         for weight in (self.q_proj, self.k_proj, self.v_proj, self.o_proj):
-            init.uniform_(weight, -bound, bound)
+            init.xavier_uniform_(weight)
 
     def forward(
         self,

@@ -18,7 +18,7 @@ from ..ops.dispatch import Routes
 from ..ops.layout import assign_slots
 from ..ops.modes import refuse_vmap
 from ..ops.types import accumulation_dtype
-from .attention import Step, WindowAttention
+from .attention import Attention, Step, WindowAttention
 from .backbone import FewKeysModel
 from .causal_lm import FewKeysForCausalLM
 from .ensemble import BottleneckedEnsembleAttention, Packing, RoutedStep, head_layout
@@ -35,32 +35,46 @@ class RoutingTotals(NamedTuple):
     logits: Tensor  # (layers, B, T, L)
 
 
+class GlobalHeads(Attention):
+    """Heads that every token goes to, like the shared experts of a mixture. They are plain causal attention."""
+
+    def forward(self, x: Tensor, residual: Tensor, step: Step) -> tuple[Tensor]:
+        cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
+        q, new = self.rotate(self.queries(x), step), self.keys_and_values(x, step._replace(prefix=None))
+        keys = cache.extend(*new, step.layout, cache.global_buffers)
+        return (self.output(step.primitives(q).window(q, *keys[:3])),)
+
+
 class MoSRAHAttention(UnquantizedParent):
-    """The sum of a local path, over a window, and a routed path, in which each token goes to K of L heads."""
+    """The sum of a local path over a window, global heads, and a routed path where each token goes to K of L heads."""
 
     def __init__(self, config: MoSRAHConfig, layer_idx: int) -> None:
         super().__init__()
         self.config = config
         self.local = WindowAttention(config, layer_idx)
+        n_global = config.num_global_heads
+        self.global_heads = GlobalHeads(config, layer_idx, n_heads=n_global) if n_global else None
         self.router = UnquantizedLinear(config.hidden_size, config.num_mosrah_heads, bias=False)
         self.ensemble = BottleneckedEnsembleAttention(config, layer_idx)
 
     def forward(self, x: Tensor, residual: Tensor, step: Step, *from_previous: Tensor) -> tuple[Tensor, ...]:
         layout, count, balanced = step.layout, self.config.num_selected_heads, self.config.routing == "balanced"
         cache: MoSRAHLayer = step.cache  # type: ignore[assignment]
-        local = self.local(x, residual, step)[0]  # first, so that a GPU is busy while the host works out the routes
+        unrouted = self.local(x, residual, step)[0]  # first, so that a GPU is busy while the host works out the routes
+        if self.global_heads is not None:
+            unrouted = unrouted + self.global_heads(x, residual, step)[0]
         logits, ensemble = self.router(x).to(accumulation_dtype(x.dtype)), self.ensemble
         if type(ensemble) is BottleneckedEnsembleAttention and ensemble.takes_step(x, cache, layout):
             assert step.rotation is not None
             packing = RoutedStep(cache, layout, logits, step.rotation)
-            return (local + ensemble(x, step.rotation.positions, layout.live, packing=packing),)
+            return (unrouted + ensemble(x, step.rotation.positions, layout.live, packing=packing),)
         heads = (
             route_in_rounds(logits, count, layout, cache.open_round(layout)) if balanced else best_heads(logits, count)
         )
         cache.record_routes(heads, layout)
         routed = head_mask(heads, logits.shape[2], layout.live)
         weights = torch.zeros_like(logits).scatter(2, heads, logits.gather(2, heads).softmax(2))
-        out = local + self._attend(x, heads, routed, weights, step)
+        out = unrouted + self._attend(x, heads, routed, weights, step)
         if x.shape[1] == 1 and not layout.fresh:  # decoding needs no losses
             return (out,)
         loss = (regret_loss if balanced else balance_loss)(logits.softmax(2), routed, count, layout) * layout.live

@@ -64,7 +64,8 @@ class Recorder:
             seen = seen[..., seen.any(1).any(0)]
         else:
             part = "selected" if params.only else "window" if params.span.width < self.length else "full"
-        if not self.is_stock and (others := config.num_attention_heads - len(seen)):  # local heads are the first
+        n_global = getattr(config, "num_global_heads", 0) * (not config.is_dense(layer))  # mosrah's
+        if not self.is_stock and (others := config.num_attention_heads + n_global - len(seen)):  # local heads are first
             blank = seen.new_zeros(others, *seen.shape[1:])
             seen = torch.cat([seen, blank] if name == "window_keys" else [blank, seen])
         self._add(layer, part, seen)

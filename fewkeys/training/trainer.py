@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainerState
 
+from ..configuration.memory_sparse import HIGHEST_ADDED_BIAS
 from ..configuration.stock import is_stock
 from ..modeling.inputs import IGNORED
 from ..modeling.mechanisms import mechanism_of
@@ -49,7 +50,7 @@ class LanguageModelTrainer(Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
         memory = {x: None for name, x in self.model.named_parameters() if ".memory_" in name and x.requires_grad}
-        if is_new and memory and getattr(self.model.config, "memory_bias_init", 0) < 0:
+        if is_new and memory and getattr(self.model.config, "memory_bias_init", 0) <= HIGHEST_ADDED_BIAS:
             for group in optimizer.param_groups:
                 group["params"] = [weight for weight in group["params"] if weight not in memory]
             own = {"params": list(memory), "lr": _MEMORY_TOKEN_RATE, "weight_decay": 0.0}

@@ -20,13 +20,20 @@ FIELDS = {
     "growing_memory": dict(kv_share_group=1, sliding_window=[4, None], n_sink=1),
     "mosrah": dict(num_mosrah_heads=4, num_selected_heads=2, window_size=4, n_sink=1),
 }
+DEFAULTS_THEN = {
+    "nsa": dict(gate="sigmoid"),
+    "memory_sparse": dict(memory_bias_init=0.0),
+    "growing_memory": dict(normalize_kv_input=False),
+    "mosrah": dict(routing="balanced", num_global_heads=0),
+}
 TOKENS = (torch.arange(36).view(2, 18) ** 2 // 3) % 17
 MASK = (torch.arange(18) >= torch.tensor([[0], [3]])).long()
 SAVED = 13  # columns
 
 
 def exact_model(mechanism):
-    return with_exact_weights(AutoModelForCausalLM.from_config(CLASSES[mechanism][0](**BACKBONE, **FIELDS[mechanism])))
+    config = CLASSES[mechanism][0](**BACKBONE, **FIELDS[mechanism], qk_norm=False, **DEFAULTS_THEN[mechanism])
+    return with_exact_weights(AutoModelForCausalLM.from_config(config))
 
 
 def stored_cache(mechanism, model):

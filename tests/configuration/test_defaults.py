@@ -1,9 +1,10 @@
 """Field names and defaults are public, and survive saving."""
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, LlamaConfig
 
 import fewkeys
+from fewkeys.conversion.families import backbone_fields
 from tests.contract.cases import every_case
 
 DEFAULTS = {
@@ -13,7 +14,8 @@ DEFAULTS = {
         nsa_select_topk=16,
         sliding_window_size=256,
         select_by="query",
-        gate="sigmoid",
+        gate="mass",
+        qk_norm=True,
     ),
     fewkeys.MemorySparseConfig: dict(
         n_memory_tokens=32,
@@ -24,16 +26,19 @@ DEFAULTS = {
         index_scope="head",
         recent_window_size=0,
         ternary_projections=True,
+        memory_bias_init=-3.5,
+        qk_norm=True,
     ),
     fewkeys.GrowingMemoryConfig: dict(
-        kv_share_group=2, use_memory=True, sliding_window=None, n_sink=0, normalize_kv_input=False
+        kv_share_group=2, use_memory=True, sliding_window=None, n_sink=0, normalize_kv_input=True
     ),
     fewkeys.MoSRAHConfig: dict(
         num_mosrah_heads=16,
         num_selected_heads=4,
         window_size=128,
         n_sink=0,
-        routing="balanced",
+        num_global_heads=1,
+        routing="topk",
         rope_mode="main_sequence",
         mosrah_rope_parameters=dict(rope_type="default", rope_theta=10000.0),
         router_aux_loss_coef=0.01,
@@ -43,9 +48,22 @@ DEFAULTS = {
 
 @pytest.mark.parametrize("config_class", DEFAULTS)
 def test_defaults(config_class):
-    expected = DEFAULTS[config_class] | dict(qk_norm=False, residual_dropout=0, attention_backend="auto")
+    expected = dict(qk_norm=False, residual_dropout=0, attention_backend="auto") | DEFAULTS[config_class]
     config = config_class()
     assert {name: getattr(config, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("config_class", DEFAULTS)
+def test_pretrained_weights_gain_no_norm_and_no_head(config_class):
+    backbone = backbone_fields(LlamaConfig())
+    config = config_class.for_pretrained(backbone, {})
+    assert not config.qk_norm and config_class.for_pretrained(backbone | {"qk_norm": True}, {}).qk_norm
+    if config_class is fewkeys.MoSRAHConfig:
+        assert (config.routing, config.num_global_heads) == ("balanced", 0)
+
+
+def test_selection_by_key_has_a_gate_that_it_can_use():
+    assert fewkeys.NSAConfig(select_by="key").gate == "sigmoid"
 
 
 @pytest.mark.parametrize(("kv_heads", "local_heads"), [(1, 0), (3, 1), (6, 3)])

@@ -73,6 +73,7 @@ MISTAKES = [
     (MOSRAH, "window_size", 0, POSITIVE),
     (MOSRAH, "window_size", [4], PER_LAYER),
     (MOSRAH, "n_sink", -1, NOT_NEGATIVE),
+    (MOSRAH, "num_global_heads", -1, NOT_NEGATIVE),
     (MOSRAH, "routing", "random", "balanced.*topk"),
     (MOSRAH, "rope_mode", "none", "main_sequence.*semantic_sequence"),
     (MOSRAH, "mosrah_rope_parameters", DYNAMIC, "yarn"),

@@ -26,6 +26,7 @@ BACKBONE = dict(
     num_attention_heads=4,
     num_key_value_heads=2,
     head_dim=16,
+    qk_norm=False,
     max_position_embeddings=1024,
     bos_token_id=None,
     eos_token_id=None,
@@ -48,12 +49,14 @@ class Case:
         return CLASSES[self.mechanism][0](**deepcopy(BACKBONE | self.fields))
 
 
-NSA = Case("nsa", dict(compress_block_size=2, select_block_size=4, nsa_select_topk=4, sliding_window_size=5))
+NSA = Case(
+    "nsa", dict(compress_block_size=2, select_block_size=4, nsa_select_topk=4, sliding_window_size=5, gate="sigmoid")
+)
 MEMORY_SPARSE = Case(
     "memory_sparse", dict(n_memory_tokens=3, sparse_topk=4, local_window_size=7, ternary_projections=False)
 )
-GROWING_MEMORY = Case("growing_memory", dict(num_hidden_layers=4, kv_share_group=[1, 2, 1]))
-MOSRAH = Case("mosrah", dict(num_mosrah_heads=6, num_selected_heads=2, window_size=5))
+GROWING_MEMORY = Case("growing_memory", dict(num_hidden_layers=4, kv_share_group=[1, 2, 1], normalize_kv_input=False))
+MOSRAH = Case("mosrah", dict(num_mosrah_heads=6, num_selected_heads=2, window_size=5, routing="balanced"))
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -66,7 +69,7 @@ def mixed(case, *kinds, **fields):
 
 CASES = {
     "nsa": NSA,
-    "nsa-mass": NSA.but(gate="mass"),
+    "nsa-mass": NSA.but(gate="mass", qk_norm=True),
     "nsa-pretrained": NSA.but(gate="mass", read_summaries=False, select_block_size=2, nsa_select_topk=6),
     "nsa-key": NSA.but(select_by="key", compress_block_size=3, nsa_select_topk=2),
     "nsa-key-tokens": NSA.but(select_by="key", gate="softmax", select_block_size=1),
@@ -118,12 +121,13 @@ CASES = {
         **BACKBONE_OPTIONS,
     ),
     "mosrah": MOSRAH,
-    "mosrah-semantic": MOSRAH.but(rope_mode="semantic_sequence", num_mosrah_heads=8, n_sink=2),
+    "mosrah-semantic": MOSRAH.but(rope_mode="semantic_sequence", num_mosrah_heads=8, n_sink=2, num_global_heads=0),
     "mosrah-topk": MOSRAH.but(routing="topk", num_mosrah_heads=7, num_selected_heads=3),
     "mosrah-per-layer": MOSRAH.but(
         routing="topk",
         rope_mode="semantic_sequence",
         mosrah_rope_parameters=YARN,
+        num_global_heads=3,
         window_size=[1, 8],
         n_sink=1,
         no_rope_layers=[1, 0],

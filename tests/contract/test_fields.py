@@ -64,6 +64,7 @@ CHANGES = [
         dict(
             num_mosrah_heads=8,
             num_selected_heads=3,
+            num_global_heads=0,
             window_size=6,
             n_sink=1,
             routing="topk",

@@ -79,10 +79,11 @@ def test_wrong_shapes_raise(name, shapes):
         module(torch.zeros(shapes[0]), torch.zeros(shapes[1]).long(), torch.ones(shapes[2]).bool())
 
 
-def test_each_matrix_is_xavier_initialised_alone_and_in_a_model(runtime):
+def test_each_stack_is_xavier_initialised_alone_and_in_a_model(runtime):
     case = MOSRAH.but(hidden_size=128)
     in_model = new_model(case, runtime).model.layers[0].self_attn.ensemble
     for module in (in_model, BottleneckedEnsembleAttention(case.config())):
         for name, matrices in module.named_parameters():
             assert matrices.shape == ((6, 16, 128) if name == "o_proj" else (6, 128, 16))
-            assert matrices.std((1, 2)).tolist() == pytest.approx([math.sqrt(2 / (128 + 16))] * 6, rel=0.08), name
+            fans = (matrices.shape[0] + matrices.shape[1]) * matrices.shape[2]
+            assert matrices.std((1, 2)).tolist() == pytest.approx([math.sqrt(2 / fans)] * 6, rel=0.08), name

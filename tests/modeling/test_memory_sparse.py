@@ -20,12 +20,12 @@ def newest_lists(model, tokens, edges, mask=None, layer=0):
     return cache.get_indices(layer).sort().values
 
 
-def test_slots_start_small_and_unbiased(runtime):
+def test_slots_start_small_and_draw_little_attention(runtime):
     attention = new_model(MEMORY_SPARSE.but(n_memory_tokens=256), runtime).model.layers[0].self_attn
     for slots in (attention.memory_keys.weight, attention.memory_values.weight):
         assert slots.shape == (2, 256, 16)
         assert slots.std().item() == pytest.approx(0.02, rel=0.05)
-    assert attention.memory_bias.weight.tolist() == [0] * 4
+    assert attention.memory_bias.weight.tolist() == [-3.5] * 4
 
 
 def test_the_slots_bias_may_start_elsewhere(runtime):

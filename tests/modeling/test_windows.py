@@ -12,7 +12,7 @@ WINDOWED = {
     "memory_sparse-half-local": (MEMORY_SPARSE, 2),
     "growing_memory": (GROWING_MEMORY.but(sliding_window=5, n_sink=2), 0),
     "growing_memory-no-window": (GROWING_MEMORY, 6),
-    "mosrah": (MOSRAH.but(n_sink=2), 4),
+    "mosrah": (MOSRAH.but(n_sink=2), 6),
 }
 
 
@@ -25,7 +25,9 @@ def test_a_cache_grows_only_by_its_heads_without_a_window(case, whole_heads, run
     cached_logits(model, tokens, cache, [24, 59, 60])
     per_token = whole_heads * 2 * model.config.head_dim * runtime.dtype.itemsize
     if case.mechanism == "mosrah":
-        per_token += whole_heads  # One byte names each head that the token went to.
+        per_token += (
+            2 * model.config.num_selected_heads
+        )  # In both layers, one byte names each head that the token went to.
     assert before > 0
     assert cache.nbytes - before == 36 * per_token
 

@@ -122,7 +122,7 @@ def test_what_cannot_work_is_refused(mechanism, converted):
 def test_new_models_are_strict():
     assert fewkeys.NSAConfig().strict_budget and fewkeys.MemorySparseConfig().strict_budget
     with pytest.raises(ValueError, match="strict_budget must be True"):
-        fewkeys.NSAConfig(strict_budget=False)
+        fewkeys.NSAConfig(strict_budget=False, gate="sigmoid")
 
 
 def test_calibration_lowers_the_threshold_of_the_layer_that_matters(mechanism, monkeypatch):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tests.reference.backbone import attend, best, rotate, under, windowed_attention
+from tests.reference.backbone import attend, best, linear, rotate, under, windowed_attention
 
 
 def route(config, logits):
@@ -43,10 +43,24 @@ def routed_head(config, weights, head, x, positions):
     return [output @ weights["o_proj"][head] for output in outputs]
 
 
+def global_heads(layer):
+    """Plain causal attention, with one key head per query head. They are numbered after the local heads."""
+    q, k, v = layer.rotate(layer.heads("q")), layer.rotate(layer.heads("k")), layer.heads("v")
+
+    def output(i, h):
+        layer.note("token", i, layer.config.num_attention_heads + h, range(i + 1))
+        return attend(layer.scale * k[: i + 1, h] @ q[i, h], v[: i + 1, h])
+
+    heads = [torch.cat([output(i, h) for h in range(layer.config.num_global_heads)]) for i in range(len(q))]
+    return linear(torch.stack(heads), layer.weights, "o_proj")
+
+
 def attention(layer):
     config, x = layer.config, layer.normalized
     local_layer = replace(layer, weights=under("local.", layer.weights))
     local = windowed_attention(local_layer, layer.setting("window_size"), config.n_sink)
+    if config.num_global_heads:
+        local = local + global_heads(replace(layer, weights=under("global_heads.", layer.weights)))
 
     logits = x @ layer.weights["router.weight"].T
     routes = route(config, logits)

@@ -81,7 +81,8 @@ def test_the_model_is_left_as_it_was():
 def test_routed_heads_follow_the_others():
     trace = fewkeys.trace_keys(random_model(CASES["mosrah"], TILED), random_tokens(TILED))
     assert trace.positions(layer=0, head=3) == list(range(26, 31))
-    routed = [trace.positions(layer=0, head=4 + head) for head in range(6)]
+    assert trace.positions(layer=0, head=4) == list(range(31))  # the global one
+    routed = [trace.positions(layer=0, head=5 + head) for head in range(6)]
     assert routed == [seen.nonzero()[:, 0].tolist() for seen in trace.reads[0]["routed"][:, 0]]
     assert sum(map(bool, routed)) == 2
 
