@@ -17,7 +17,14 @@ ROPE = {"rope_type": "default", "rope_theta": 500000.0}
 
 def variants(plan: Plan) -> dict[str, dict[str, Any]]:
     """What each model's config has beyond the backbone. Fields left out keep their defaults."""
-    local_heads = HEADS - 2  # with two routed heads, a token uses as many as in the other models
+    nsa = {
+        "model_type": "fewkeys_nsa",
+        "compress_block_size": plan.block,
+        "select_block_size": plan.block,
+        "nsa_select_topk": 6,
+        "sliding_window_size": plan.window,
+    }
+    local_heads = HEADS - 3  # with the global head and two routed ones, a token uses as many as in the other models
     mosrah = {
         "model_type": "fewkeys_mosrah",
         "num_attention_heads": local_heads,
@@ -29,23 +36,19 @@ def variants(plan: Plan) -> dict[str, dict[str, Any]]:
     }
     return {
         "dense": {"model_type": "fewkeys_dense"},
+        "dense, QK-norm": {"model_type": "fewkeys_dense", "qk_norm": True},
         "window only": {"model_type": "fewkeys_window", "window_size": plan.window, "n_sink": 0},
-        "nsa": {
-            "model_type": "fewkeys_nsa",
-            "compress_block_size": plan.block,
-            "select_block_size": plan.block,
-            "nsa_select_topk": 6,
-            "sliding_window_size": plan.window,
-        },
+        "nsa": nsa,
+        "nsa, sigmoid": nsa | {"gate": "sigmoid"},
         "memory_sparse": {
             "model_type": "fewkeys_memory_sparse",
-            "sparse_topk": plan.window // 2,
+            "sparse_topk": plan.picks,
             "local_window_size": plan.window,
         },
         "growing_memory": {"model_type": "fewkeys_growing_memory"},
         "growing_memory, no memory": {"model_type": "fewkeys_growing_memory", "use_memory": False},
+        "mosrah": mosrah,
         "mosrah, balanced": mosrah | {"routing": "balanced"},
-        "mosrah, topk": mosrah | {"routing": "topk"},
     }
 
 

@@ -7,12 +7,9 @@ from typing import Any
 
 from benchmarks.cpu_report import Table
 
+from .plan import BOOKS
+
 Result = dict[str, Any]
-# The heading, then the task, the moment and the figure, then its format.
-COLUMNS = [
-    ("Books, loss", "books", "end", "loss", ".3f"),
-    ("Recall, accuracy", "recall", "end", "accuracy", ".1%"),
-]
 
 
 def read(path: Path, settings: dict[str, Any]) -> list[Result]:
@@ -27,15 +24,16 @@ def append(path: Path, result: Result) -> None:
         file.write(json.dumps(result) + "\n")
 
 
-def _spread(figures: list[float], style: str) -> str:
+def _cell(runs: list[Result], task: str) -> str:
+    """The mean over the seeds, with the lowest and the highest."""
+    figure, style = ("loss", ".3f") if task == BOOKS else ("accuracy", ".1%")
+    figures = [run["end"][figure] for run in runs if run["task"] == task]
     return f"{mean(figures):{style}} ({min(figures):{style}} to {max(figures):{style}})"
 
 
-def table(results: list[Result], models: list[str]) -> Table:
-    """The mean over the seeds, with the lowest and the highest. Sizes are those on the books."""
-    rows = [["Model", "Parameters", "MLP width", *(column[0] for column in COLUMNS)]]
+def table(results: list[Result], models: list[str], tasks: list[str]) -> Table:
+    rows = [["Model", *("Books, loss" if task == BOOKS else f"Recall, {task}" for task in tasks)]]
     for model in models:
-        own = {task: [x for x in results if (x["model"], x["task"]) == (model, task)] for task in ("books", "recall")}
-        cells = [_spread([x[moment][figure] for x in own[task]], style) for _, task, moment, figure, style in COLUMNS]
-        rows.append([model, f"{own['books'][0]['parameters']:,}", str(own["books"][0]["mlp_width"]), *cells])
+        runs = [result for result in results if result["model"] == model]
+        rows.append([model, *(_cell(runs, task) for task in tasks)])
     return rows

@@ -1,4 +1,4 @@
-"""The two tasks. Each gives rows of tokens, with the target that the model should predict at each position."""
+"""Books and recall. Each gives rows of tokens, with the target that the model should predict at each position."""
 
 import zlib
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import ByteLevelBPETokenizer
 
-from .plan import Plan
+from .plan import BOOKS, Plan
 
 IGNORED = -100
 BLANK, QUESTION = 0, 1
@@ -21,10 +21,10 @@ class Rows(NamedTuple):
 class Books:
     """Next-token prediction, under a byte-level BPE learned from the training text."""
 
-    name = "books"
+    name = BOOKS
 
     def __init__(self, plan: Plan, train: Path, held_out: Path) -> None:
-        self.plan, self.steps, self.vocabulary = plan, plan.book_steps, plan.book_vocabulary
+        self.plan, self.vocabulary = plan, plan.book_vocabulary
         lines = {folder: _lines(folder) for folder in (train, held_out)}
         self.checksum = zlib.crc32(repr(list(lines.values())).encode())
         tokenizer = ByteLevelBPETokenizer()
@@ -59,13 +59,12 @@ class Recall:
     Values are drawn afresh for each row, and answers are never fed back.
     """
 
-    name = "recall"
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.steps = plan, plan.recall_steps
+    def __init__(self, name: str, plan: Plan) -> None:
+        self.name, self.plan = name, plan
         self.first_key = QUESTION + 1
         self.first_value = self.first_key + plan.facts
-        self.vocabulary = self.first_value + plan.values
+        self.first_fact = self.first_value + plan.values
+        self.vocabulary = self.first_fact + plan.facts * plan.values * plan.fact_tokens
         self.n_questions = plan.length // 4
         # Not in the first block either, which nsa always reads.
         self.places = np.arange(plan.block, plan.length - self.n_questions - plan.reach)
@@ -91,6 +90,10 @@ class Recall:
         tokens[:, questions, 0], tokens[:, questions, 1] = self.first_key + asked, QUESTION
         targets = np.full((count, plan.length), IGNORED, np.int32)
         targets[:, questions] = values[rows, asked]
+        if plan.fact_tokens:
+            key, value = tokens[..., :1], tokens[..., 1:]
+            fact = self.first_fact + (key - self.first_key) * plan.values + value - self.first_value
+            tokens = np.where(value >= self.first_value, fact, key)
         return Rows(tokens, targets)
 
 

@@ -9,8 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel, get_wsd_schedule
 
+from fewkeys.ops.cpu.support import llvm_obstacle
+
 from .models import build
 from .tasks import IGNORED, Rows, Task
+
+_STEPS_WORTH_COMPILING = 100
 
 
 class Run(NamedTuple):
@@ -52,7 +56,9 @@ def train(run: Run, device: torch.device) -> dict[str, Any]:
     """A seed fixes the starting weights, and gives every model the same rows in the same order."""
     task, plan, started = run.task, run.task.plan, time.perf_counter()
     model = build(run.model, plan, task.vocabulary, run.seed).to(device).train()
-    batches = _batches(task.training(task.steps * plan.batch, np.random.default_rng(run.seed)), plan.batch, device)
+    if device.type == "cpu" and plan.steps >= _STEPS_WORTH_COMPILING and llvm_obstacle() is None:
+        model.config.attention_backend = "llvm"  # "auto" spares short rows the compiler, at up to three times the time
+    batches = _batches(task.training(plan.steps * plan.batch, np.random.default_rng(run.seed)), plan.batch, device)
     held_out = _batches(task.held_out(), 4 * plan.batch, device)
     parameters = list(model.parameters())
     groups = [
@@ -60,7 +66,7 @@ def train(run: Run, device: torch.device) -> dict[str, Any]:
         {"params": [x for x in parameters if x.ndim <= 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, plan.learning_rate, betas=(0.9, 0.95), fused=True)
-    schedule = get_wsd_schedule(optimizer, task.steps // 10, task.steps * 3 // 10, task.steps, decay_type="linear")
+    schedule = get_wsd_schedule(optimizer, plan.steps // 10, plan.steps * 3 // 10, plan.steps, decay_type="linear")
     scores = {}
     for step, (tokens, targets) in enumerate(batches, 1):
         with _autocast(device):
@@ -70,8 +76,8 @@ def train(run: Run, device: torch.device) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        if step in (task.steps // 2, task.steps):
-            scores["end" if step == task.steps else "halfway"] = score(model, held_out)
+        if step in (plan.steps // 2, plan.steps):
+            scores["end" if step == plan.steps else "halfway"] = score(model, held_out)
     return {
         "task": task.name,
         "model": run.model,
