@@ -47,8 +47,8 @@ def random_qkv(batch: int, length: int, heads: int, kv_heads: int, grad: bool = 
 
 
 def bare_config(kind: Any, heads: int, kv_heads: int, layers: int = LAYERS, **fields: Any) -> Any:
-    """A config for a stack without projections or RoPE."""
-    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": HEAD_SIZE}
+    """A config for a stack without projections, their norms or RoPE."""
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": HEAD_SIZE, "qk_norm": False}
     return kind(vocab_size=8, hidden_size=16, num_hidden_layers=layers, no_rope_layers=[0] * layers, **shape, **fields)
 
 
@@ -155,7 +155,7 @@ def nsa_beside_fla(length: int) -> None:
         gate = random(*q.shape[:3]).sigmoid()
         return {"fla": partial(parallel_nsa, q, k, v, g_cmp=gate, g_slc=gate, block_counts=16, block_size=64)}
 
-    config = bare_config(fewkeys.NSAConfig, 64, 4, compress_block_size=64, sliding_window_size=1)
+    config = bare_config(fewkeys.NSAConfig, 64, 4, compress_block_size=64, sliding_window_size=1, gate="sigmoid")
     with quick_autotuning():
         prefill("nsa 64/4 on fla's settings", config, length, fla, train=True)
 

@@ -40,7 +40,7 @@ def test_a_saved_card_has_metadata_settings_and_the_mechanisms_page(name, tmp_pa
 @every_mechanism
 @torch.no_grad()
 def test_the_cache_formula_is_the_caches_size(name):
-    model, n = tiny("mosrah-semantic" if name == "mosrah" else name), 24
+    model, n = tiny(name), 24
     config, cache = model.config, model.cache_class(model.config)
     model(TOKENS[:1, :n], past_key_values=cache)
     numbers = eval(code_block((CARDS / f"{name}.md").read_text(), "text"), config.to_dict() | {"n": n})
