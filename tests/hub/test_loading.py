@@ -24,7 +24,9 @@ def folder(name, tmp_path):
     return shutil.copytree(FORMAT_1 / name, tmp_path / name)
 
 
-@pytest.mark.parametrize("saved", [*(f"format_1/{name}" for name in CLASSES), "format_2/nsa", "format_4/nsa"])
+@pytest.mark.parametrize(
+    "saved", [*(f"format_1/{name}" for name in CLASSES), "format_2/nsa", "format_4/nsa", "format_4/mosrah"]
+)
 @pytest.mark.parametrize("implementation", [None, "eager"])
 def test_a_stored_checkpoint_gives_its_logits(saved, implementation):
     model, report = load(FORMAT_1.parent / saved, attn_implementation=implementation, output_loading_info=True)

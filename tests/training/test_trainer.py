@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening, TrainerCallback
+from transformers import DataCollatorWithFlattening, TrainerCallback, TrainingArguments
 
+from fewkeys.training.trainer import LanguageModelTrainer
 from tests.training.common import (
     DOCUMENTS,
+    MECHANISMS,
     adapted,
     assert_same_direction,
     assert_same_gradients,
@@ -99,3 +101,10 @@ def test_label_smoothing_predicts_the_next_token(case, tmp_path):
     expected += output.get("aux_loss", 0)  # MoSRAH's, whose coefficient is 1 here
     loss, _ = first_step(trainer_of(model, tmp_path, label_smoothing_factor=0.1))
     assert loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("fields", "rates"), [({}, {1e-3}), ({"memory_bias_init": -12.0}, {1e-3, 0.1})])
+def test_only_added_memory_tokens_have_a_rate_of_their_own(fields, rates, tmp_path):
+    model = model_of(MECHANISMS["memory_sparse"].but(**fields))
+    trainer = LanguageModelTrainer(model, TrainingArguments(tmp_path, learning_rate=1e-3, use_cpu=True))
+    assert {group["lr"] for group in trainer.create_optimizer().param_groups} == rates
