@@ -14,6 +14,7 @@ class GrowingMemoryConfig(FewKeysConfig):
     module_fields = ("kv_share_group", "use_memory")
     pretrained_defaults: ClassVar[dict[str, Any]] = {"kv_share_group": 1}
 
+    qk_norm: bool = True  # without it, shared keys learn to recall later than a dense model's
     kv_share_group: int | list[int] = 2
     use_memory: bool = True
     n_sink: int = 0

@@ -30,7 +30,7 @@ DEFAULTS = {
         qk_norm=True,
     ),
     fewkeys.GrowingMemoryConfig: dict(
-        kv_share_group=2, use_memory=True, sliding_window=None, n_sink=0, normalize_kv_input=True
+        kv_share_group=2, use_memory=True, sliding_window=None, n_sink=0, normalize_kv_input=True, qk_norm=True
     ),
     fewkeys.MoSRAHConfig: dict(
         num_mosrah_heads=16,
