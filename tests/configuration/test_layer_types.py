@@ -146,7 +146,7 @@ def test_a_fit_shares_no_keys_across_a_plain_layer():
 @pytest.mark.parametrize("mechanism", ["growing_memory", "mosrah"])
 def test_a_model_of_plain_layers_alone_is_a_llama(mechanism):
     source, fields = tiny_model("llama"), {"layer_types": [FULL] * 4}
-    model = MECHANISMS[mechanism](MECHANISMS[mechanism].config_class(**SIZES, **fields)).eval()
+    model = MECHANISMS[mechanism](MECHANISMS[mechanism].config_class(**SIZES, **fields, qk_norm=False)).eval()
     model.load_state_dict(source.state_dict())
     assert_close(generated_logits(model), generated_logits(source))
 
