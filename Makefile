@@ -4,13 +4,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TESTS ?= tests
 OPTIONS =
 # Prints the same for a Python and for a virtual environment that it made. Fails if it is too old.
-IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(sys.version_info < (3, 11))
+IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(sys.version_info < (3, 15))
 
 .PHONY: demo test test-gpu outside lint install dev always
 
 # Two chapters of the language reference, which ships with Python. OPTIONS=--compare also times stock attention.
 demo: install
-	$(BIN)/python -X utf8 -c 'from pydoc_data.topics import topics as t; print(t["execmodel"], t["specialnames"], sep="\n")' \
+	$(BIN)/python -c 'from pydoc_data.topics import topics as t; print(t["execmodel"], t["specialnames"], sep="\n")' \
 		> .venv/demo.txt
 	$(BIN)/fewkeys ask ibm-granite/granite-4.0-350m \
 		"Complete this line from the text: class AustralianPhilosopher(Philosopher, default_name=" \
@@ -42,8 +42,8 @@ dev: .venv/.dev-installed
 		[ "$(origin PYTHON)" != file ] || exit 0; \
 	else made_by=; fi; \
 	if ! wanted=$$($(PYTHON) -c '$(IDENTIFY)' 2>/dev/null); then \
-		echo "fewkeys needs Python 3.11 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)." \
-			"Name another, as in: make PYTHON=python3.12" >&2; \
+		echo "fewkeys needs Python 3.15 or later, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)." \
+			"Name another, as in: make PYTHON=python3.15" >&2; \
 		exit 1; \
 	fi; \
 	[ "$$made_by" != "$$wanted" ] || exit 0; \
@@ -55,8 +55,6 @@ dev: .venv/.dev-installed
 	$(INSTALL) --editable .
 	touch $@
 
-# A CUDA build of torch brings the one Triton release that it accepts, so constraints.txt cannot pin it.
 .venv/.dev-installed: .venv/.installed
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	$(INSTALL) --editable '.[dev]'
 	touch $@

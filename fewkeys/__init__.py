@@ -3,8 +3,6 @@
 Importing the package registers the `attn_implementation` names and the Auto classes.
 """
 
-from typing import TYPE_CHECKING, Any
-
 from .cache.baselines import DenseCache, WindowCache
 from .cache.growing_memory import GrowingMemoryCache
 from .cache.memory_sparse import IndexCache
@@ -27,9 +25,7 @@ from .modeling.mosrah import MoSRAHAttention, MoSRAHForCausalLM, MoSRAHModel
 from .modeling.nsa import NSAAttention, NSAForCausalLM, NSAModel
 from .registration import register_mechanism
 from .tracing.api import trace_keys
-
-if TYPE_CHECKING:
-    from .training.run import train
+lazy from .training.run import train  # Trainer and datasets take seconds to import
 
 __all__ = [
     "BottleneckedEnsembleAttention",
@@ -69,14 +65,6 @@ __all__ = [
     "trace_keys",
     "train",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "train":
-        raise AttributeError(f"module 'fewkeys' has no attribute {name!r}")
-    from .training.run import train  # Trainer and datasets take seconds to import
-
-    return train
 
 
 for _model in (

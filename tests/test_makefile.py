@@ -32,7 +32,7 @@ def make(tmp_path, monkeypatch):
     for name in "Makefile", "pyproject.toml", "constraints.txt":
         shutil.copy(Path(__file__).parents[1] / name, tmp_path)
     monkeypatch.chdir(tmp_path)
-    for name, minor in {"python3": 10, "python3.11": 11, "python3.12": 12}.items():
+    for name, minor in {"python3": 14, "python3.15": 15, "python3.16": 16}.items():
         Path(name).write_text(FAKE.format(python=sys.executable, minor=minor))
         Path(name).chmod(0o755)
 
@@ -46,23 +46,23 @@ def make(tmp_path, monkeypatch):
 def test_an_old_python_is_refused_before_anything_is_made(make):
     result = make()
     assert result.returncode != 0
-    assert "needs Python 3.11 or later" in result.stderr
-    assert "3.10.0" in result.stderr
+    assert "needs Python 3.15 or later" in result.stderr
+    assert "3.14.0" in result.stderr
     assert not Path(".venv").exists()
 
 
 def test_a_working_venv_is_kept_until_another_python_is_named(make):
-    assert "installed with 3.11" in make("PYTHON=python3.11").stdout
-    for result in make(), make("PYTHON=python3.11"):
+    assert "installed with 3.15" in make("PYTHON=python3.15").stdout
+    for result in make(), make("PYTHON=python3.15"):
         assert result.returncode == 0
         assert "installed with" not in result.stdout
     assert make("PYTHON=python3").returncode != 0
     assert Path(".venv/.installed").exists()
-    assert "installed with 3.12" in make("PYTHON=python3.12").stdout
+    assert "installed with 3.16" in make("PYTHON=python3.16").stdout
 
 
 @pytest.mark.parametrize("damage", ["rm .venv/bin/python", "rm .venv/bin/pip", "cp python3 .venv/bin/python"])
 def test_a_broken_venv_is_made_anew(make, damage):
-    make("PYTHON=python3.12")
+    make("PYTHON=python3.16")
     subprocess.run(damage.split(), check=True)
-    assert "installed with 3.12" in make("PYTHON=python3.12").stdout
+    assert "installed with 3.16" in make("PYTHON=python3.16").stdout

@@ -32,7 +32,7 @@ class Fingerprint(NamedTuple):
     settings: dict[str, Any]
     weights: dict[str, int | None]  # checksums; format 1 has None for an offloaded weight
 
-    def check_same(self, model: "Fingerprint") -> None:
+    def check_same(self, model: Fingerprint) -> None:
         check_same_settings(self.settings, model.settings)
         if self.weights == model.weights:
             return
@@ -59,7 +59,7 @@ class _Known(NamedTuple):
     weights: dict[str, int | None]
 
 
-_KNOWN: "weakref.WeakKeyDictionary[nn.Module, _Known]" = weakref.WeakKeyDictionary()
+_KNOWN: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
 
 
 def fingerprint(model: PreTrainedModel, config: FewKeysConfig, quick: bool = False) -> Fingerprint:

@@ -18,10 +18,10 @@ class Tokens(NamedTuple):
     positions: Tensor
     live: Tensor
 
-    def first(self, n_columns: int) -> "Tokens":
+    def first(self, n_columns: int) -> Tokens:
         return Tokens(*(x[:, :n_columns] for x in self))
 
-    def rows(self, rows: Tensor | slice) -> "Tokens":
+    def rows(self, rows: Tensor | slice) -> Tokens:
         return Tokens(*(x[rows] for x in self))
 
 

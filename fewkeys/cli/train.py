@@ -6,10 +6,14 @@ import json
 import math
 from typing import Any
 
+lazy from transformers import HfArgumentParser, TrainingArguments
+lazy from transformers.hf_argparser import string_to_bool
+
 from fewkeys_cli.parser import Flag
 
 from .messages import note, say_saved
 from .options import hub_options
+lazy from ..training.run import train
 
 _PASSED_ON = ("data", "tokenizer", "column", "split", "eval_data", "eval_split", "held_out", "length", "dtype")
 _IF_GIVEN = ("prompt_column", "completion_column", "chat", "skip_bad_examples")
@@ -17,9 +21,6 @@ _IF_GIVEN = ("prompt_column", "completion_column", "chat", "skip_bad_examples")
 
 def add_trainer_arguments(parser: argparse.ArgumentParser) -> None:
     """With their types. fewkeys_cli/trainer.py has their help."""
-    from transformers import HfArgumentParser, TrainingArguments
-    from transformers.hf_argparser import string_to_bool
-
     taken = {flag for action in parser._actions for flag in action.option_strings}
     for action in HfArgumentParser(TrainingArguments, add_help=False)._actions:
         if not taken.isdisjoint(action.option_strings):
@@ -41,10 +42,6 @@ def add_trainer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from transformers import TrainingArguments
-
-    from ..training.run import train
-
     given = vars(arguments)
     options: dict[str, Any] = {x.name: given[x.name] for x in dataclasses.fields(TrainingArguments) if x.name in given}
     options |= {name: given[name] for name in (*_PASSED_ON, "teacher", "teacher_weight")} | hub_options(arguments)

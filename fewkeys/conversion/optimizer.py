@@ -72,7 +72,7 @@ class WhitenedAdam:
         self.updates = [torch.zeros_like(master) for master in self.masters]  # Adam's, in whitened coordinates
         self.adam = torch.optim.Adam(self.updates, lr=1.0, betas=(0.8, 0.95), eps=1e-12, fused=True)
 
-    def __enter__(self) -> "WhitenedAdam":
+    def __enter__(self) -> WhitenedAdam:
         return self
 
     def __exit__(self, *_: object) -> None:

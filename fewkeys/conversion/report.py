@@ -47,7 +47,7 @@ class ConversionReport:
     length: int
     retrieval: Retrieval
     note: str = ""
-    kinds: Mapping[str, "ConversionReport"] = field(default_factory=dict)  # if there were several
+    kinds: Mapping[str, ConversionReport] = field(default_factory=dict)  # if there were several
 
     def __str__(self) -> str:
         whole = (

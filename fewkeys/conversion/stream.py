@@ -33,7 +33,7 @@ class ResidualStream:
     def layer(self) -> Any:
         return self.model.model.layers[self.depth]
 
-    def branch(self, samples: slice) -> "ResidualStream":
+    def branch(self, samples: slice) -> ResidualStream:
         """A stream of some of the samples that goes on by itself."""
         branch = copy.copy(self)
         branch.states, branch.shared = self.states[samples], self.shared[samples]

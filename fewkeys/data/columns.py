@@ -40,7 +40,7 @@ class Columns:
         for name, cell in zip(self.names, cells, strict=True):
             try:
                 texts.append(cell if isinstance(cell, str) else "" if cell is None else bytes.decode(cell))  # type: ignore[arg-type]
-            except (TypeError, UnicodeError):
+            except TypeError, UnicodeError:
                 raise not_text(name, f"{type(cell).__name__} values", place) from None
         return "\n".join(texts)
 

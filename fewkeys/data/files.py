@@ -6,12 +6,13 @@ import textwrap
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy from datasets import Dataset  # which takes a second or two to import
 
 from .columns import TEXT, ColumnChoice, Columns, as_columns
-
-if TYPE_CHECKING:
-    from datasets import Dataset
+lazy from .local import local_documents
+lazy from .published import dataset_documents, hub_dataset, saved_dataset
+lazy from .storage import text_dataset
 
 Source = str | os.PathLike[str]
 _HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(:[^/]+)?")
@@ -33,7 +34,7 @@ def read_texts(
 
 def read_dataset(
     sources: Sequence[Source], column: ColumnChoice = None, split: str | None = None, may_be_empty: bool = False
-) -> "Dataset":
+) -> Dataset:
     """The same as a dataset with one column, "text". A column that no source has is the caller's to check."""
     names = [os.path.expanduser(x) for x in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     kinds, columns = [_kind(name) for name in names], as_columns(column)
@@ -42,10 +43,6 @@ def read_dataset(
             f"--split {split} chooses a part of a Hub dataset or of a saved DatasetDict, and the data has neither. "
             "Name only the files that you want."
         )
-
-    from .local import local_documents  # `datasets` takes a second or two to import
-    from .published import dataset_documents, hub_dataset, saved_dataset
-    from .storage import text_dataset
 
     readers = {"hub": hub_dataset, "saved": saved_dataset}
     if kinds in (["hub"], ["saved"]):

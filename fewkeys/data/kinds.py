@@ -9,6 +9,8 @@ from typing import Any
 from .columns import Columns
 from .files import Source, has_splits, read_dataset
 from .running_text import are_paths, is_from_datasets, text_lengths
+lazy from .published import dataset_documents
+lazy from .storage import text_dataset
 
 _FEWEST_CHARACTERS = 100_000  # for a few long passages
 
@@ -28,9 +30,6 @@ def read_kinds(
     sources: Sequence[Source], column: str | Sequence[str] | None = None, split: str | None = None
 ) -> dict[str, Any]:
     """A dataset for each folder or Hub dataset, and one for the files of each extension. Small ones join another."""
-    from .published import dataset_documents  # `datasets` takes a second or two to import
-    from .storage import text_dataset
-
     groups: dict[str, list[str]] = {}
     for name in (os.path.expanduser(source) for source in sources):
         groups.setdefault(f"*{Path(name).suffix.lower()}" if os.path.isfile(name) else name, []).append(name)

@@ -6,9 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+lazy from pyarrow.compute import utf8_length
 
 from .columns import TEXT, Columns
 from .files import read_dataset
+lazy from .published import only_text
 
 _BETWEEN = "\n\n"
 
@@ -53,8 +55,6 @@ def _texts(data: Any, enough: int) -> Any:
         return read_dataset(data)
     dataset, column = (data.source, data.column_name) if is_from_datasets(data, "Column") else (data, None)
     if is_from_datasets(dataset, "Dataset"):
-        from .published import only_text
-
         return only_text(dataset, column, "The dataset")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise ValueError(
@@ -75,7 +75,5 @@ def _texts(data: Any, enough: int) -> Any:
 
 def text_lengths(dataset: Any) -> np.ndarray:
     """In characters."""
-    from pyarrow.compute import utf8_length
-
     batches = dataset.with_format("arrow").iter(batch_size=10_000)
     return np.concatenate([np.zeros(0, np.int64), *(utf8_length(batch[TEXT]).to_numpy() for batch in batches)])

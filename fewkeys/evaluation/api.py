@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields as dataclass_fields
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -19,7 +19,7 @@ from .measure import Measured, measure
 from .models import check_sparse, sparse_model, step_keys_read, window_budget, window_model
 from .report import Report
 
-Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+type Model = str | os.PathLike[str] | PreTrainedModel
 _LONGEST_BY_DEFAULT = 8192
 
 

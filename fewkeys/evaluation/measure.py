@@ -34,7 +34,7 @@ class Answers(NamedTuple):
     loss: Tensor
     kl: Tensor
 
-    def select(self, questions: Tensor) -> "Answers":
+    def select(self, questions: Tensor) -> Answers:
         return Answers(*(x[questions] for x in self))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..data.tasks import TASKS
 from .figures import Figures, Row
+lazy from .plots import plot_answers, plot_perplexity, plot_retrieval  # matplotlib is slow to import
 
 _KEPT = 0.97  # of the reference's right answers
 _FEWEST_RIGHT = 10  # with fewer, the reference is no measure for the others
@@ -46,8 +47,6 @@ class Report:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.json, answers.png and retrieval.png, and perplexity.png if that was measured."""
-        from .plots import plot_answers, plot_perplexity, plot_retrieval  # matplotlib is slow to import
-
         path = Path(folder)
         path.mkdir(parents=True, exist_ok=True)
         results = json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)  # JSON has no NaN or Infinity
@@ -78,7 +77,9 @@ def _judgement(row: Row, dense: Row) -> str:
 
 def _aligned(cells: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells)
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:], strict=True)]) for name, *rest in cells
+    )
 
 
 def _answers_table(rows: Sequence[Row], n: int) -> str:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _GATES = ("branch_gate", "router")  # so few outputs that a low rank would save nothing
 
 
-def lora_config(model: nn.Module, **options: Any) -> "LoraConfig":
+def lora_config(model: nn.Module, **options: Any) -> LoraConfig:
     """A PEFT config that adapts every projection in the layers, and trains gates and memory tokens in full.
 
     Keywords are `LoraConfig`'s. Lists of targets, such as `modules_to_save=["lm_head"]`, are added to ours.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 
-def log_routing(trainer: "Trainer") -> None:
+def log_routing(trainer: Trainer) -> None:
     """Adds `router_loss`, `head_load_max` and `head_load_min` to the logs. A model without a router adds nothing."""
     callbacks = trainer.callback_handler.callbacks
     if not any(isinstance(callback, RoutingCallback) for callback in callbacks):

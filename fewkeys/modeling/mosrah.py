@@ -154,7 +154,7 @@ class MoSRAHModel(FewKeysModel):
 class MoSRAHForCausalLM(FewKeysForCausalLM):
     config_class, cache_class, model_class = MoSRAHConfig, MoSRAHCache, MoSRAHModel
 
-    def train(self, mode: bool = True) -> "MoSRAHForCausalLM":
+    def train(self, mode: bool = True) -> MoSRAHForCausalLM:
         keep_router_loss(self.config)
         return super().train(mode)
 

@@ -61,12 +61,12 @@ class TernaryLinear(UnquantizedLinear):
         """Rounds again at the next call. Edits through `.data` show in no version counter, so each prompt does this."""
         self._rounded_from = None
 
-    def train(self, mode: bool = True) -> "TernaryLinear":
+    def train(self, mode: bool = True) -> TernaryLinear:
         if mode:
             self._release()
         return super().train(mode)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> "TernaryLinear":
+    def _apply(self, *args: Any, **kwargs: Any) -> TernaryLinear:
         self._release()  # `to` would leave it on the old device
         return super()._apply(*args, **kwargs)
 

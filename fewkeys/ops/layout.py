@@ -56,7 +56,7 @@ class Layout(Memo):
         self.goes_on = False  # each row adds one live token to its open document, on a growing cache
 
     @classmethod
-    def measured(cls, live: Tensor, start: Tensor, stop: Tensor, past: tuple[Tensor, Tensor]) -> "Layout":
+    def measured(cls, live: Tensor, start: Tensor, stop: Tensor, past: tuple[Tensor, Tensor]) -> Layout:
         """Waits for the device once, to size storage exactly and to spot the plain case."""
         end, past_stop = stop[:, -1:], past[1]
         plain = live.all() & (start == 0).all() & (end == end[:1]).all()
@@ -70,7 +70,7 @@ class Layout(Memo):
         return layout
 
     @classmethod
-    def without_past(cls, live: Tensor, starts: Tensor | None, alignment: int = 1) -> "Layout":
+    def without_past(cls, live: Tensor, starts: Tensor | None, alignment: int = 1) -> Layout:
         zero = live.new_zeros(len(live), 1, dtype=torch.long)
         return cls.measured(live, *assign_slots(live, starts, zero, zero, alignment), (zero, zero))
 
@@ -135,13 +135,13 @@ class Layout(Memo):
             lambda: Span(self.start, torch.minimum(self.stop, self.start + sinks) * self.live, width=sinks),
         )
 
-    def reframed(self, start: Tensor, stop: Tensor, n_slots: int) -> "Layout":
+    def reframed(self, start: Tensor, stop: Tensor, n_slots: int) -> Layout:
         """The same tokens, with their keys at other places."""
         frame = Layout(self.live, start, stop, (self.past_start, self.past_stop), n_slots)
         frame.all_live = self.all_live
         return frame
 
-    def last(self, n_tokens: int) -> "Layout":
+    def last(self, n_tokens: int) -> Layout:
         """The newest tokens, as if the others had been cached."""
         if n_tokens == self.live.shape[1]:
             return self
@@ -149,10 +149,10 @@ class Layout(Memo):
         past = self.start[:, old], self.stop[:, old]
         return Layout(self.live[:, new], self.start[:, new], self.stop[:, new], past, self.n_slots)
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Layout":
+    def to(self, device: torch.device, non_blocking: bool = False) -> Layout:
         """Lets accelerate move the layout along with a layer's other inputs."""
 
-        def move() -> "Layout":
+        def move() -> Layout:
             moved = copy.copy(self)
             Memo.__init__(moved)
             vars(moved).update({name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)})

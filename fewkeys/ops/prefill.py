@@ -115,7 +115,7 @@ def _plan(layout: Layout, tiling: _Tiling) -> _Plan:
         in_tiles[group.row, group.columns] = True
     is_dense = torch.nn.functional.pad(~in_tiles.all(0), (1, 1))
     edges, outside = is_dense.diff().nonzero()[:, 0].tolist(), Span(span.lo, span.hi * ~in_tiles, span.width)
-    dense = [(run, outside.part(slice(None), run)) for run in map(slice, edges[::2], edges[1::2])]
+    dense = [(run, outside.part(slice(None), run)) for run in map(slice, edges[::2], edges[1::2], strict=True)]
     return _Plan(groups, dense, torch.where(in_tiles, WINDOW + layout.index % TILE + 1, widths).sum())
 
 

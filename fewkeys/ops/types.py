@@ -5,7 +5,7 @@ Queries are (B, H, T, D), keys and values (B, Hkv, N, D), with any strides but a
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ EMPTY = -1e30
 # Exponentials underflow near 2 ** -100, so summed probabilities below this may tie where they should not. A query
 # whose top-k reaches so low is ranked by their logarithms instead, which costs more.
 MIN_PROBABILITY = 2.0**-64
-
-Result = TypeVar("Result")
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,7 +29,7 @@ class Memo:
     def __init__(self) -> None:
         self._memo: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+    def once[Result](self, key: Hashable, compute: Callable[[], Result]) -> Result:
         if key not in self._memo:
             self._memo[key] = compute()
         return self._memo[key]
@@ -55,7 +53,7 @@ class Span(Memo):
         """Which of `keys`, broadcastable to (B, heads, T, n), each query sees."""
         return (keys >= self.lo[:, None, :, None]) & (keys < self.hi[:, None, :, None])
 
-    def part(self, rows: slice, queries: slice) -> "Span":
+    def part(self, rows: slice, queries: slice) -> Span:
         rows = rows if len(self.lo) > 1 else slice(None)
         if self.lo[rows, queries].shape == self.lo.shape:
             return self

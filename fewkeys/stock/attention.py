@@ -78,7 +78,7 @@ def _attend(
         if shard := mask.once("head shard", lambda: stock_head_shard(module, q, k, width)):
             step = step._replace(shard=shard)
         out = mechanism.attention_class.attend(q, keys, step)
-        if form and all(map(operator.is_, given, (q, k, v))) and (attend := plain_step(q, keys, step)):
+        if form and all(map(operator.is_, given, (q, k, v), strict=True)) and (attend := plain_step(q, keys, step)):
             mask.plain_steps[form] = attend
     return (out if out.shape[3] == width else out[..., :width]).transpose(1, 2).contiguous()
 

@@ -50,10 +50,10 @@ class StockMask(Memo):
         """(B, T): the slots that each new token's window has left behind. It counts columns, padding included."""
         raise NotImplementedError
 
-    def contiguous(self) -> "StockMask":
+    def contiguous(self) -> StockMask:
         return self
 
-    def __getitem__(self, index: Any) -> "StockMask":
+    def __getitem__(self, index: Any) -> StockMask:
         """Gemma 4's last layers keep only the newest queries. We tell that from the queries themselves."""
         queries = index[2] if isinstance(index, tuple) and len(index) == 4 else None
         if not isinstance(queries, slice) or index != (_ALL, _ALL, slice(queries.start, None), _ALL):

@@ -90,5 +90,5 @@ def _family_of(model_class: type[PreTrainedModel]) -> tuple[type[PreTrainedModel
     family = next((x for x in classes if x.__module__.startswith("transformers.models.")), model_class)
     try:
         return family, inspect.getsource(sys.modules[family.__module__])
-    except (KeyError, OSError, TypeError):  # defined in a notebook, say
+    except KeyError, OSError, TypeError:  # defined in a notebook, say
         return family, ""

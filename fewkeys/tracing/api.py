@@ -77,7 +77,7 @@ def _without_head(model: nn.Module) -> PreTrainedModel:
 def _token_ids(given: Any, config: Any) -> Tensor:
     try:
         ids = torch.as_tensor(given)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         ids = torch.empty(0)
     ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
     if ids.ndim != 1 or not len(ids) or ids.is_floating_point() or ids.min() < 0:
@@ -93,7 +93,7 @@ def _indices(name: str, given: Any, count: int) -> list[int]:
     given = given.tolist() if hasattr(given, "tolist") else given
     try:
         indices = [range(count)[operator.index(n)] for n in (given if isinstance(given, Iterable) else [given])]
-    except (IndexError, TypeError):
+    except IndexError, TypeError:
         indices = []
     if not indices:
         raise ValueError(f"{name} must be one or more integers from {-count} to {count - 1}.")

@@ -1,13 +1,12 @@
 """Draws a trace as a map, or over its text as HTML."""
 
 import html
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.patches import Patch
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = {
@@ -69,10 +68,7 @@ def _image(shares: Tensor) -> Tensor:
     return (rgb * opacity + _UNREAD * (1 - opacity)).clamp(0, 1)
 
 
-def draw_map(tokens: list[str], labels: list[str], shares: Shares, title: str) -> "Figure":
-    from matplotlib.figure import Figure  # it takes a second to import
-    from matplotlib.patches import Patch
-
+def draw_map(tokens: list[str], labels: list[str], shares: Shares, title: str) -> Figure:
     n_rows, has_memory = len(labels), "memory" in shares.parts
     # An opaque ground keeps the text legible on a dark page.
     figure = Figure((9, 1.6 + min(0.22 * n_rows, 7)), dpi=160, layout="constrained", facecolor="white")

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+lazy from matplotlib.figure import Figure
 
 from .drawing import COLOURS, Shares, draw_map, marked_text
 from .recording import Reads
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _ROWS = ("queries", "layers", "heads", "parts")
 _MOST_ROWS = 1024  # about the pixels of a map's height
@@ -44,7 +42,7 @@ class KeyTrace:
 
     def plot(
         self, rows: str | None = None, query: int | None = None, layer: int | None = None, head: int | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """A map with a column per token. Its `rows` are "queries" or, for one query, "layers", "heads" or "parts"."""
         rows = rows or ("queries" if query is None and len(self.queries) > 1 else "layers")
         if rows not in _ROWS:

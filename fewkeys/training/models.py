@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -36,7 +36,7 @@ from ..utils.loading import (
     load_whole,
 )
 
-ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+type ModelSource = str | os.PathLike[str] | PreTrainedModel
 
 
 class InitialModel:

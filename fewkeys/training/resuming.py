@@ -39,7 +39,7 @@ def _is_whole(checkpoint: Path) -> bool:
     """The main process writes its state last. Each of the others writes only its random state."""
     try:
         json.loads((checkpoint / STATE).read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     random_states = list(checkpoint.glob("rng_state*.pth"))
     return (
@@ -88,5 +88,5 @@ def _read(folder: Path) -> dict[str, Any]:
     """Empty for a run that plain Trainer began, or one that was killed as it wrote this."""
     try:
         return json.loads((folder / RECORD).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return {}

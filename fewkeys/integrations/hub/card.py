@@ -113,7 +113,7 @@ def source_metadata(name_or_path: str) -> dict[str, Any]:
                 return {"base_model": name, **_licence(Path(hf_hub_download(name, CARD_NAME, cache_dir=cache)))}
             except HFValidationError:  # a folder that has gone
                 return {}
-            except (EntryNotFoundError, HfHubHTTPError):
+            except EntryNotFoundError, HfHubHTTPError:
                 break
             except OSError:
                 continue
@@ -124,7 +124,7 @@ def source_metadata(name_or_path: str) -> dict[str, Any]:
 def _licence(card: Path) -> dict[str, Any]:
     try:
         metadata = metadata_load(card) or {}
-    except (OSError, ValueError, yaml.YAMLError):
+    except OSError, ValueError, yaml.YAMLError:
         return {}
     if not str(metadata.get("license_link")).startswith(("https://", "http://")):
         metadata.pop("license_link", None)  # it names a file of the source's

@@ -33,7 +33,7 @@ _IMMATERIAL = {
 }
 _MODEL_FILES = r"(pytorch_)?model.*\.(safetensors|bin|json)|generation_config\.json|.*\.py"
 
-_LIVE: "weakref.WeakSet[Provenance]" = weakref.WeakSet()
+_LIVE: weakref.WeakSet[Provenance] = weakref.WeakSet()
 
 
 class Provenance:

@@ -50,5 +50,5 @@ def upload(
 def has_users_card(api: HfApi, repo_id: str, revision: str | None) -> bool:
     try:  # forced, or a failed request would fall back on an old copy from before the user's edit
         return is_users_card(Path(api.hf_hub_download(repo_id, CARD_NAME, revision=revision, force_download=True)))
-    except (RemoteEntryNotFoundError, RevisionNotFoundError):
+    except RemoteEntryNotFoundError, RevisionNotFoundError:
         return False

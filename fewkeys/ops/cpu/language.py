@@ -26,8 +26,8 @@ class Function:
 writing: ContextVar[Function] = ContextVar("function")
 
 
-def _operator(on_integers: str, on_floats: str = "", compares: bool = False) -> Callable[["Value", Any], "Value"]:
-    def apply(a: "Value", b: Any) -> "Value":
+def _operator(on_integers: str, on_floats: str = "", compares: bool = False) -> Callable[[Value, Any], Value]:
+    def apply(a: Value, b: Any) -> Value:
         a, b = broadcast_pair(a, b)
         instruction = on_floats if a.kind == "float" else on_integers
         return emit("i1" if compares else a.kind, a.lanes, f"{instruction} {a}, {b.name}")
@@ -58,19 +58,19 @@ class Value:
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt", True), _operator("icmp sge", "fcmp oge", True)
     equals, differs = _operator("icmp eq", "fcmp oeq", True), _operator("icmp ne", "fcmp une", True)
 
-    def cast(self, instruction: str, kind: str, lanes: int | None = None) -> "Value":
+    def cast(self, instruction: str, kind: str, lanes: int | None = None) -> Value:
         lanes = self.lanes if lanes is None else lanes
         return emit(kind, lanes, f"{instruction} {self} to {type_name(kind, lanes)}")
 
-    def bits_as(self, kind: str, lanes: int | None = None) -> "Value":
+    def bits_as(self, kind: str, lanes: int | None = None) -> Value:
         return self.cast("bitcast", kind, lanes)
 
-    def count(self) -> "Value":
+    def count(self) -> Value:
         """How many of these truth values hold."""
         bits = self.bits_as(f"i{self.lanes}", 0) if self.lanes else self
         return call("i64", 0, "llvm.ctpop.i64", bits.cast("zext", "i64"))
 
-    def broadcast(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> Value:
         one = emit(self.kind, 1, f"insertelement <1 x {self.kind}> poison, {self}, i32 0")
         return shuffle(one, one, [0] * lanes)
 

@@ -21,13 +21,13 @@ class Array:
     def __init__(self, pointer: Value, kind: str, shape: Sequence[Any], strides: Sequence[Any]) -> None:
         self.pointer, self.kind, self.shape, self.strides = pointer, kind, shape, strides
 
-    def at(self, *index: Any) -> "Array":
+    def at(self, *index: Any) -> Array:
         """What remains after the leading indices."""
         offset = sum(constant(n) * stride for n, stride in zip(index, self.strides, strict=False))
         pointer = emit("ptr", 0, f"getelementptr {self.kind}, {self.pointer}, {offset}")
         return Array(pointer, self.kind, self.shape[len(index) :], self.strides[len(index) :])
 
-    def words(self) -> "Array":
+    def words(self) -> Array:
         """A dense row as 32-bit words."""
         return Array(self.pointer, "float", [None], [1])
 
