@@ -75,6 +75,6 @@ def _is_recorded() -> bool:
 def refuse_export() -> None:
     if _is_recorded():
         raise NotImplementedError(
-            "fewkeys attention does not support torch.export, torch.jit.trace or ONNX export: the graph would hold "
-            "the example's padding and length. Use torch.compile, or save_pretrained."
+            "fewkeys attention does not support torch.export or ONNX export: the graph would hold the example's "
+            "padding and length. Use torch.compile, or save_pretrained."
         )

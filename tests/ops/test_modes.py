@@ -140,10 +140,10 @@ def test_vmap_over_masks_says_to_use_a_batch():
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", ["nsa", "mosrah", "stock"])
-def test_export_and_tracing_raise(name):
+def test_export_raises(name):
     model = stock_model("nsa") if name == "stock" else random_model(CASES[name], TILED)
     model, tokens = model.requires_grad_(False), random_tokens(TILED)
     with pytest.raises(NotImplementedError, match=r"does not support torch\.export"):
         torch.export.export(model, (tokens,))
     with pytest.raises(NotImplementedError, match=r"does not support torch\.export"):
-        torch.jit.trace(lambda ids: model(ids).logits, (tokens,))
+        torch.jit._get_trace_graph(model, (tokens,))  # as the older ONNX exporter does

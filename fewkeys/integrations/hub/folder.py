@@ -52,7 +52,8 @@ def replacing(folder: Path) -> Iterator[Path]:
                 _install(staged, folder)
             for staged in list(folder.glob(f"{UNFINISHED}*/{_PARTIAL}")):
                 shutil.rmtree(staged.parent)
-        before, work = set(os.listdir(folder)), Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=folder))
+        before = set(os.listdir(folder))
+        work = folder / Path(tempfile.mkdtemp(prefix=UNFINISHED, dir=folder)).name  # mkdtemp makes the path absolute
         partial, complete, is_committed = work / _PARTIAL, work / _COMPLETE, False
         try:
             partial.mkdir()

@@ -146,7 +146,8 @@ def _rescore_kernel(
     threshold = find_threshold(ranks, valid, COUNT)
     better, tied = ranks > threshold, valid & (ranks == threshold)
     n_ties, earliness = COUNT - tl.sum(better.to(tl.int32)), tl.where(tied, -ids, -INT_MAX - 1)
-    picked = better | (tied & (earliness >= find_threshold(earliness, tied, n_ties)) & (n_ties > 0))
+    latest = tl.where(n_ties > 0, find_threshold(earliness, tied, n_ties), INT_MAX)
+    picked = better | (tied & (earliness >= latest))
     tl.store(picks_at + tl.cumsum(picked.to(tl.int32), 0) - 1, ids, picked)
     tl.store(picks_at + found, -1, (found >= n_found) & (found < COUNT))
 
