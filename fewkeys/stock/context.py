@@ -83,7 +83,7 @@ class ForwardContext:
             raise refusal("was given a ready-made 4-D mask, or builds its own")
         if layer_idx >= len(self.cache.layers) or layer_idx in self.written or k.shape[2] != self.ids.shape[1]:
             raise refusal("caches keys of other layers or tokens than its decoder's own")
-        if self.is_quantized and k.shape != v.shape:  # latent attention
+        if self.is_quantized and k.shape != v.shape:
             raise int8_refusal()
         self.written.add(layer_idx)
         layout, dtype = self.layout.to(k.device), compute_dtype(v)

@@ -18,7 +18,7 @@ from ..modeling.backbone import FewKeysModel
 from ..modeling.generation import CachedGenerationMixin, given_cache, is_our_cache
 from ..modeling.inputs import check_dense_prompt, check_labels, fast_prefill
 from ..modeling.prompt import Prompt, token_identities
-from .context import NO_DOCUMENTS, Documents, ForwardContext
+from .context import NO_DOCUMENTS, Documents, ForwardContext, int8_refusal
 from .recurrent import resumes_recurrence
 from .saving import ConvertedStockSaving
 from .support import check_call, check_layers, drop_image_marks, refusal
@@ -134,6 +134,8 @@ class StockModelMixin:
             cache.check_model(self.base_model, ids.numel())
         check_dense_prompt(cache.config, dense)
         cache.check_batch(len(ids))
+        if cache.config.cache_dtype and getattr(self.config.get_text_config(), "kv_lora_rank", None):
+            raise int8_refusal()  # latent attention
         if ids.shape[1] > 1 and not cache.metadata.is_empty and not self._continues_in_one_pass(cache):
             raise ValueError(
                 "In this release of transformers, this family's recurrent layers forget their state when they get "

@@ -16,6 +16,7 @@ SKIPPED = {
     "test_keep_in_fp32_modules": "That list names what quantisers must skip. Those layers keep the type of the model.",
     "test_model_weights_reload_no_missing_tied_weights": NO_RANDOM_WEIGHTS,
     "test_model_rope_scaling_from_config_1_dynamic": "Dynamic RoPE is refused: it makes a token depend on the length.",
+    "test_torch_save_load": "It loads torch's oldest pickle format, which torch 2.16 refuses for any model.",
     "test_generation_tester_mixin_inheritance": "No distribution of transformers has that mixin: see tests/generation.",
 }
 

@@ -23,6 +23,7 @@ from transformers.utils import logging
 
 import fewkeys
 from fewkeys.compat import CACHE_NAME
+from tests.cache.test_int8 import RoundingCache
 from tests.stock.families import BUDGETS
 from tests.stock.tiny import build, tiny_config
 
@@ -135,19 +136,22 @@ def check(family, config, source, briefly=False):
         if has_ours and mechanism == "nsa" and not briefly:
             check_cache(model, source, dense, sparse)
     if not briefly:
-        check_int8(model, dense)
+        check_int8(model, source, dense)
     return SERVED if has_ours else OWN_CACHE
 
 
-def check_int8(model, dense):
+def check_int8(model, source, dense):
     """Under a budget that covers the input."""
     model.config.fewkeys = {"cache_dtype": "int8"}
     try:
-        error = (generate(model).logits[0] - dense.logits[0]).abs().mean()
+        ours = generate(model).logits[0]
     except ValueError as refusal:
         assert "cache_dtype" in str(refusal), refusal
-    else:
-        assert 0 < error < 0.1 * dense.logits[0].std(), "int8"
+        return
+    assert (error := (ours - dense.logits[0]).abs().mean()) > 0, "int8 is ignored"
+    if not error < 0.1 * dense.logits[0].std():  # very sharp attention, so the source must move alike with rounded keys
+        rounded = generate(source, **{CACHE_NAME: RoundingCache(config=source.config)}).logits[0]
+        assert (ours - rounded).abs().mean() < 0.1 * error, "int8"
 
 
 def check_equals_dense(model, references):
