@@ -148,7 +148,8 @@ def check_int8(model, source, dense):
     except ValueError as refusal:
         assert "cache_dtype" in str(refusal), refusal
         return
-    assert (error := (ours - dense.logits[0]).abs().mean()) > 0, "int8 is ignored"
+    error = (ours - dense.logits[0]).abs().mean()
+    assert error > 0, "int8 is ignored"
     if not error < 0.1 * dense.logits[0].std():  # very sharp attention, so the source must move alike with rounded keys
         rounded = generate(source, **{CACHE_NAME: RoundingCache(config=source.config)}).logits[0]
         assert (ours - rounded).abs().mean() < 0.1 * error, "int8"
