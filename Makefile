@@ -8,10 +8,9 @@ IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(s
 
 .PHONY: demo test test-gpu outside lint install dev always
 
-# Two chapters of the language reference, which ships with Python. OPTIONS=--compare also times stock attention.
+# A chapter of the language reference, which ships with Python. OPTIONS=--compare also times stock attention.
 demo: install
-	$(BIN)/python -c 'from pydoc_data.topics import topics as t; print(t["execmodel"], t["specialnames"], sep="\n")' \
-		> .venv/demo.txt
+	$(BIN)/python -c 'from pydoc_data.topics import topics as t; print(t["specialnames"])' > .venv/demo.txt
 	$(BIN)/fewkeys ask ibm-granite/granite-4.0-350m \
 		"Complete this line from the text: class AustralianPhilosopher(Philosopher, default_name=" \
 		--document .venv/demo.txt $(OPTIONS)
