@@ -12,9 +12,9 @@ IDENTIFY := import sys; print(sys.base_prefix, sys.version_info[:2]); sys.exit(s
 demo: install
 	$(BIN)/python -c 'from pydoc_data.topics import topics as t; print(t["specialnames"])' > .venv/demo.txt
 	$(BIN)/fewkeys ask ibm-granite/granite-4.0-350m \
-		"Complete this line from the text: class AustralianPhilosopher(Philosopher, default_name=" \
+		"What is the name of the subclass of Philosopher in the example?" \
 		--document .venv/demo.txt $(OPTIONS)
-	grep -n AustralianPhilosopher .venv/demo.txt
+	grep -n "(Philosopher" .venv/demo.txt
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(TESTS)
