@@ -96,7 +96,9 @@ def test_chunks_of_queries_match_eager(backend, where, call, masked, monkeypatch
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float16, marks=pytest.mark.outside), torch.bfloat16], ids=["float16", "bfloat16"]
+)
 @pytest.mark.parametrize("call", ["causal", "skip 3", "blocks of 16", "blocks of 3"])
 @pytest.mark.parametrize(("group", "head_size"), [(1, 32), (3, 80), (4, 128), (16, 64), (2, 256)])
 def test_half_precision_is_about_as_close_as_eager(backend, where, call, dtype, group, head_size, monkeypatch):

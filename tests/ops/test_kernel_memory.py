@@ -16,7 +16,11 @@ from .conftest import KERNEL_DEVICE
 from .problems import Shape, make_lists, make_tensors
 
 pytest.importorskip("triton")
-pytestmark = [pytest.mark.triton, pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="hooks into the interpreter")]
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.outside,
+    pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="hooks into the interpreter"),
+]
 
 from fewkeys.ops.triton import attention, launch, selection  # noqa: E402
 

@@ -14,7 +14,11 @@ from fewkeys.ops.types import AttentionParams, Blocks, ScoringHeads, Span, TopK
 from .conftest import KERNEL_DEVICE
 
 pytest.importorskip("triton")
-pytestmark = [pytest.mark.triton, pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="hooks into the interpreter")]
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.outside,
+    pytest.mark.skipif(KERNEL_DEVICE == "cuda", reason="hooks into the interpreter"),
+]
 
 from fewkeys.ops.triton import attention, band_tiles, by_block, launch, mix, rotary, selection  # noqa: E402
 
