@@ -1,13 +1,11 @@
 """LoRA settings that reach everything a mechanism learns."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
+lazy from peft import LoraConfig
 
 _GATES = ("branch_gate", "router")  # so few outputs that a low rank would save nothing
 
@@ -17,8 +15,6 @@ def lora_config(model: nn.Module, **options: Any) -> LoraConfig:
 
     Keywords are `LoraConfig`'s. Lists of targets, such as `modules_to_save=["lm_head"]`, are added to ours.
     """
-    from peft import LoraConfig
-
     modules, parameters, in_full = set(), set(), set()
     named = dict(model.named_modules())
     stack = "layers" if any(re.search(r"\blayers\.0$", path) for path in named) else r"\w+"  # GPT-2's is `h`

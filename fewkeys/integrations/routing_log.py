@@ -1,13 +1,11 @@
 """Puts MoSRAH's router loss and head load into a Trainer's logs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.utils import reduce
 from torch import Tensor, nn
-
-if TYPE_CHECKING:
-    from transformers import Trainer
+lazy from transformers import Trainer
 
 
 def log_routing(trainer: Trainer) -> None:

@@ -23,7 +23,6 @@ _WIDENS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _PREFERS_ONEDNN = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
-    and hasattr(torch.cpu, "get_capabilities")  # older releases of torch lack it
     and torch.cpu.get_capabilities().get("sse4a", False)  # only AMD has that
 )
 _MOST_TOKENS = 128 if _WIDENS else 8  # for our kernel

@@ -1,5 +1,6 @@
 """MoSRAH's router loss and head load in Trainer's logs."""
 
+import inspect
 import subprocess
 import sys
 
@@ -83,6 +84,11 @@ def test_a_model_without_a_router_logs_as_before(tmp_path):
     fewkeys.log_routing(trainer)
     trainer.train()
     assert [routing_in(log) for log in trainer.state.log_history] == [{}, {}]
+
+
+@pytest.mark.parametrize("name", ["lora_config", "log_routing"])
+def test_a_signature_that_names_a_lazy_import_can_be_read(name):
+    assert inspect.signature(getattr(fewkeys, name)).parameters
 
 
 def test_importing_the_package_loads_no_trainer():
